@@ -1,10 +1,11 @@
 """Arrays in `.npy`, `.npz` and `.safetensors` files. The kind is told from the content, and nothing is unpickled."""
 
+import contextlib
+import io
 import json
-import tokenize
+import sys
 import zipfile
-import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -22,41 +23,51 @@ _SAFETENSORS |= {"F8_E4M3": "f8E4M3FN", "F8_E5M2": "f8E5M2", "F8_E8M0": "f8E8M0F
 _SAFETENSORS |= {"F8_E4M3FNUZ": "f8E4M3FNUZ", "F8_E5M2FNUZ": "f8E5M2FNUZ"}
 
 
-def _head(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(64)
-
-
-def holds_arrays(path: Path) -> bool:
-    head = _head(path) if path.is_file() else b""
+def _is_array_file(head: bytes) -> bool:
     return head.startswith((b"\x93NUMPY", b"PK")) or head[5:9] == b"\0\0\0{"
 
 
-def read(path: Path) -> Array | dict[str, Array]:
-    """One array from a `.npy` file, or named ones from the others."""
+def holds_arrays(path: Path) -> bool:
+    """False for a pipe, which cannot be looked at without using it up."""
+    if not path.is_file():
+        return False
+    with _opened(path) as file:
+        return _is_array_file(file.read(64))
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
+    """NumPy's readers seek, so a pipe is read into memory first."""
     try:
-        head = _head(path)
-        if not holds_arrays(path):
-            texts.refuse_pointer(head, str(path))
-            raise CallModuleError(f"{path} is {'not a .npy, .npz or .safetensors file' if head else 'empty'}")
-        if head[5:9] == b"\0\0\0{":
-            return {name: _from_safetensors(name, entry) for name, entry in safetensors.deserialize(path.read_bytes())}
-        with path.open("rb") as file:
-            loaded = np.load(file, allow_pickle=False)
-            return loaded if isinstance(loaded, np.ndarray) else _from_npz(loaded, path)
+        if str(path) == "-":
+            yield io.BytesIO(sys.stdin.buffer.read())
+        else:
+            with path.open("rb") as file:
+                yield file if file.seekable() else io.BytesIO(file.read())
     except OSError as error:
         raise CallModuleError(f"cannot read {path}: {error.strerror or error}") from None
-    except (
-        ValueError,
-        EOFError,
-        MemoryError,
-        zipfile.BadZipFile,
-        zlib.error,
-        tokenize.TokenError,
-        safetensors.SafetensorError,
-    ) as error:
-        why = "it holds pickled objects, which are never opened" if "allow_pickle" in str(error) else None
-        raise CallModuleError(f"cannot read {path}: {why or f'it is truncated or damaged ({gist(error)})'}") from None
+
+
+def read(path: Path) -> Array | dict[str, Array]:
+    """One array from a `.npy` file, or named ones from the others. The path `-` is standard input."""
+    with _opened(path) as file:
+        head = file.read(64)
+        file.seek(0)
+        if not _is_array_file(head):
+            texts.refuse_pointer(head, str(path))
+            raise CallModuleError(f"{path} is {'not a .npy, .npz or .safetensors file' if head else 'empty'}")
+        try:
+            if head[5:9] == b"\0\0\0{":
+                return {name: _from_safetensors(name, entry) for name, entry in safetensors.deserialize(file.read())}
+            loaded = np.load(file, allow_pickle=False)
+            return loaded if isinstance(loaded, np.ndarray) else _from_npz(loaded, path)
+        except CallModuleError:
+            raise
+        except Exception as error:  # NumPy and zipfile raise a dozen kinds for a damaged file.
+            why = f"it is truncated or damaged ({gist(error)})"
+            if "Object arrays" in str(error):
+                why = "it holds pickled objects, which are never opened"
+            raise CallModuleError(f"cannot read {path}: {why}") from None
 
 
 def _from_npz(archive: np.lib.npyio.NpzFile, path: Path) -> dict[str, Array]:

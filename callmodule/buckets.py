@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import math
 import threading
 import warnings
@@ -10,15 +11,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from callmodule import dims, samples, signature
-from callmodule._compare import compare
+from callmodule import dims, signature
 from callmodule.dtypes import Array
 from callmodule.errors import ArgumentError, CallModuleError, listed
-from callmodule.runtime import arrays
+from callmodule.runtime import arrays, background
+from callmodule.runtime.arguments import conform
 from callmodule.runtime.background import Background
 from callmodule.runtime.engine import Engine, Request
 from callmodule.runtime.executable import Executable
 from callmodule.signature import Shape, Spec
+from callmodule.vouching import Results, Vouch, require_same
 
 _AUTO_WARMUP = 64
 _MOST_WASTE = 256
@@ -35,6 +37,8 @@ class Plan(NamedTuple):
     sizes: Mapping[str, int]
     """The true value of each dimension variable."""
     results: tuple[Shape, ...]
+    may_use_vouch: bool = True
+    """False for data that a vouch does not hold for."""
 
 
 class Buckets:
@@ -45,7 +49,7 @@ class Buckets:
         self._fill = {at: _padding(value, self._specs[at]) for at, value in fill.items()}
         self.sizes = self._choose(buckets)
         """The buckets of each dimension that is padded. Empty for automatic ones."""
-        self._unchecked = {name for name in self.sizes if self.verdicts[name].obstacle}
+        self.vouch = Vouch(self._specs, self._fill, [name for name in self.sizes if self.verdicts[name].obstacle])
         self._one_compile = threading.Lock()
         self._compiling: dict[Request, Background[None] | None] = {}
         self._plans: dict[Request, Plan] = {}
@@ -84,7 +88,7 @@ class Buckets:
         variant.sizes = {
             name: sizes for name, sizes in self.sizes.items() if not set(self.inputs_with(name)) & set(bound)
         }
-        variant._plans = {}
+        variant._plans, variant.vouch = {}, self.vouch.copy()
         return variant
 
     def known_plan(self, exact: Request) -> Plan | None:
@@ -157,15 +161,28 @@ class Buckets:
             padded = self.resized(exact, chosen)
             if padded != exact and padded not in self._plans:
                 self.engine.check(padded)
+                # Without a proof, the module's types may not allow the padded size.
+                if self.vouch.names:
+                    self.engine.result_shapes(padded)
             return padded if _covers(padded.shapes, exact.shapes) else exact
         return exact
+
+    def trusted(self, plan: Plan, arguments: Sequence[Any]) -> Plan:
+        """The plan, or an exact one if it would pad on a vouch that does not hold for such data."""
+        if not (doubt := self.vouch.doubt_about(arguments)):
+            return plan
+        if self.vouch.names & self._grown(plan):
+            warnings.warn(f"this call is not padded, since padding changes the results {doubt}", stacklevel=2)
+            plan = plan._replace(padded=plan.exact)
+        return plan._replace(may_use_vouch=False)
 
     def ready_for(self, plan: Plan) -> Executable | None:
         """The executable of the plan's own bucket, or else of the smallest larger one that is in memory."""
         if own := self.engine.memory.peek(plan.padded):
             return own
         usable = []
-        padded_names = {name for name in self.sizes if name in plan.sizes and name not in self._unchecked}
+        exact_names = self.vouch.unchecked if plan.may_use_vouch else self.vouch.names
+        padded_names = {name for name in self.sizes if name in plan.sizes and name not in exact_names}
         for request, executable in self.engine.memory.items() if padded_names and not plan.exact.sizes else ():
             sizes = self.sizes_of(request.shapes)
             wider = {**plan.sizes, **{name: sizes[name] for name in padded_names if name in sizes}}
@@ -177,6 +194,7 @@ class Buckets:
     def call(self, plan: Plan, arguments: Sequence[Any], may_compile: bool) -> tuple[Array, ...]:
         if self.needs_check(plan):
             self.check(plan, arguments, may_compile)
+        plan = self.trusted(plan, arguments)
         executable = self.ready_for(plan)
         if executable is None or executable is self.engine.memory.peek(plan.padded):
             executable = self.engine.executable(plan.padded, may_compile)
@@ -189,7 +207,7 @@ class Buckets:
         def compile_it() -> None:
             # One at a time, and none that would only delay the exit. A shape that fails is not tried again.
             with self._one_compile, contextlib.suppress(CallModuleError):
-                if threading.main_thread().is_alive():
+                if not background.is_exiting():
                     self.engine.executable(request, may_compile)
                     self._compiling.pop(request, None)
 
@@ -227,36 +245,51 @@ class Buckets:
 
     def needs_check(self, plan: Plan) -> bool:
         """Whether the plan pads a dimension that the user vouched for and that has not been checked yet."""
-        return bool(self._unchecked) and bool(self._unchecked & self._grown(plan))
+        return bool(self.vouch.unchecked and self.vouch.unchecked & self._grown(plan))
 
     def _grown(self, plan: Plan) -> set[str]:
         return {name for name, size in self.sizes_of(plan.padded.shapes).items() if size != plan.sizes.get(name)}
 
     def check(self, plan: Plan, arguments: Sequence[Any], may_compile: bool = True) -> None:
-        """Hold the user's word against a made-up call like the plan's, padded and exact.
+        """Hold the user's word against a real call, and against made-up ones, since its data may hide the padding."""
+        names = self.vouch.unchecked & self._grown(plan)
+        require_same(*self._both_ways(plan, may_compile, arguments), _claim(names, plan))
+        self._check_made_up(names, plan, arguments, may_compile)
 
-        A real call's data might happen to equal its padding. With one row, a wrongly trimmed result looks right.
+    def _check_made_up(self, names: Collection[str], plan: Plan, given: Sequence[Any], may_compile: bool) -> None:
+        trials: dict[Request, tuple[Plan, list[str]]] = {}
+        for name in sorted(names):
+            if (trial := self._telling(plan, name, given)) is not None:
+                trials.setdefault(trial.exact, (trial, []))[1].append(name)
+        for trial, _ in trials.values():
+            run = functools.partial(self._both_ways, trial, may_compile)
+            self.vouch.check(run, trial.exact.shapes, given, _claim(self.vouch.names & self._grown(trial), trial))
+        self.vouch.unchecked -= {name for _, checked in trials.values() for name in checked}
+
+    def _both_ways(self, plan: Plan, may_compile: bool, arguments: Sequence[Any]) -> tuple[Results, Results]:
+        exact = self.engine.executable(plan.exact, may_compile).run(arguments)
+        return exact, self.run(self.engine.executable(plan.padded, may_compile), [(plan, arguments)])[0]
+
+    def _telling(self, plan: Plan, name: str, given: Sequence[Any]) -> Plan | None:
+        """A plan for the same bucket of `name` in which a wrong vouch is likely to show. None if it cannot be padded.
+
+        About a third of it is padding. Its size is odd, since strides treat odd and even sizes differently. The other
+        sizes are above 1, since with one row a wrongly trimmed result looks right.
         """
-        fixed = {at: argument for at, argument in enumerate(arguments) if isinstance(argument, arrays.Resident)}
-        for name in [name for name, size in plan.sizes.items() if size == 1 and name not in self._grown(plan)]:
-            if self.holds(sizes := {**plan.sizes, name: 2}) and not fixed.keys() & self.inputs_with(name):
+        bound = {at for at, argument in enumerate(given) if isinstance(argument, arrays.Resident)}
+        bucket = self.sizes_of(plan.padded.shapes).get(name, 0)
+        ones = [other for other, size in plan.sizes.items() if size == 1 and not bound & set(self.inputs_with(other))]
+        for size in sorted(range(1, bucket), key=lambda size: (size == 1, size % 2 == 0, abs(3 * size - 2 * bucket))):
+            sizes = {**plan.sizes, name: size}
+            for other in [other for other in ones if other != name]:
+                sizes[other] = 2 if self.holds(sizes | {other: 2}) else 1
+            if self.holds(sizes):
                 with contextlib.suppress(ArgumentError):
-                    plan = self.plan(self.resized(plan.exact, sizes))
-        # 0 and 1 are valid ids and valid masks, and each input gets the one that is not its padding.
-        whole = [at for at, spec in enumerate(self._specs) if spec.dtype.kind in "biu"]
-        ranges = {at: (0, 0) if self._fill.get(at) == 1 else (1, 1) for at in whole}
-        sample = [
-            fixed.get(at, made)
-            for at, made in enumerate(samples.random_inputs(self._specs, plan.exact.shapes, 0, ranges))
-        ]
-        exact = self.engine.executable(plan.exact, may_compile).run(sample)
-        (padded,) = self.run(self.engine.executable(plan.padded, may_compile), [(plan, sample)])
-        if not (comparison := compare(exact, padded)):
-            names = listed(sorted(self._unchecked & self._grown(plan)))
-            raise CallModuleError(
-                f"padding the dimension {names} changes the results at {dict(plan.sizes)}: {comparison}"
-            )
-        self._unchecked -= self._grown(plan)
+                    trial = self.plan(self.resized(plan.exact, sizes))
+                    padded = self.resized(trial.padded, {**self.sizes_of(trial.padded.shapes), name: bucket})
+                    self.engine.check(padded)
+                    return trial._replace(padded=padded)
+        return plan if name in self._grown(plan) else None
 
     def warmup_sizes(self) -> dict[str, Iterable[int]]:
         return {name: sizes or range(1, _AUTO_WARMUP + 1) for name, sizes in self.sizes.items()}
@@ -269,33 +302,22 @@ class Buckets:
 
         return list({bucket(sizes): sizes for sizes in combinations if self.holds(sizes)}.values()) or combinations
 
-    def warm_up(self, requests: Sequence[Request], examples: Sequence[Sequence[Any]]) -> None:
+    def warm_up(self, requests: Sequence[Request], examples: Sequence[Sequence[Any]], pin: bool) -> None:
         plans = list(map(self.plan, requests))
-        self.engine.compile_all(plan.padded for plan in plans)
-        for name in sorted(self._unchecked & self.sizes.keys()):
-            for plan, given in zip(plans, examples, strict=True):
-                if name in self._unchecked and (shorter := self._plan_that_pads(plan, name)):
-                    self.check(shorter, given)
-
-    def _plan_that_pads(self, plan: Plan, name: str) -> Plan | None:
-        """A plan for the same bucket in which `name` is really padded, by about a third."""
-        if name in self._grown(plan):
-            return plan
-        size = plan.sizes.get(name, 0)
-        for smaller in range(size * 2 // 3 or 1, size):
-            if self.holds({**plan.sizes, name: smaller}):
-                with contextlib.suppress(ArgumentError):
-                    if (
-                        found := self.plan(self.resized(plan.exact, {**plan.sizes, name: smaller}))
-                    ).padded == plan.padded:
-                        return found
-        return None
+        self.engine.compile_all((plan.padded for plan in plans), pin)
+        for plan, given in zip(plans, examples, strict=True):
+            if not plan.exact.sizes:
+                self._check_made_up(self.vouch.unchecked & self.sizes.keys(), plan, given, may_compile=True)
 
 
-def _padding(value: Any, spec: Spec) -> Any:
+def _claim(names: Collection[str], plan: Plan) -> str:
+    return f"padding the dimension {listed(sorted(names))} changes the results at {dict(plan.sizes)}"
+
+
+def _padding(value: Any, spec: Spec) -> Array:
     # 0 and 1 are the natural way to pad a mask, also a boolean one.
     value = bool(value) if spec.dtype.kind == "b" and value in (0, 1) else value
-    return arrays.conform(value, Spec(f"the padding of {spec.name}", (), spec.dtype))
+    return np.asarray(conform(value, Spec(f"the padding of {spec.name}", (), spec.dtype)))
 
 
 def _elements(request: Request) -> int:

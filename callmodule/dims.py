@@ -1,5 +1,6 @@
 """Symbolic sizes such as `2*h + 1`: parsing, evaluating, and solving for their variables."""
 
+import contextlib
 import functools
 import operator
 import re
@@ -33,6 +34,7 @@ _FUNCTIONS: dict[str, Callable[[int, int], int]] = {
     "max": max,
     "min": min,
 }
+_NUMBER = r"[0-9](?:_?[0-9])*"
 _RELATIONS = {"==": operator.eq, ">=": operator.ge, "<=": operator.le}
 
 
@@ -41,7 +43,7 @@ class _Parser:
         self.text = text
         if len(text) > limits.EXPRESSION_LENGTH:
             raise self.error(f"it is longer than the limit of {limits.EXPRESSION_LENGTH} characters")
-        self.tokens = ["", *reversed(re.findall(r"[0-9]+|\w+|\S", text))]
+        self.tokens = ["", *reversed(re.findall(rf"{_NUMBER}|[^\s+\-*^(),]+|\S", text.replace("\\\n", " ")))]
 
     def error(self, why: str) -> CallModuleError:
         return CallModuleError(f"cannot read the dimension expression {self.text[:80]!r}: {why}")
@@ -57,20 +59,24 @@ class _Parser:
             raise self.error(f"expected {token or 'the end'!r} but found {self.tokens[-1] or 'the end'!r}")
 
     def sum(self, depth: int) -> _Expression:
-        terms = [self.product(depth)]
-        while self.accept("+") or self.tokens[-1] == "-":
-            terms.append(self.product(depth))
+        terms = [self.signed(depth)]
+        while self.tokens[-1] in ("+", "-"):
+            terms.append(self.signed(depth))
         return _Sum(tuple(terms))
+
+    def signed(self, depth: int) -> _Expression:
+        if self.accept("-"):
+            return _Apply("*", -1, self.product(depth))
+        self.accept("+")
+        return self.product(depth)
 
     def product(self, depth: int) -> _Expression:
         if depth > limits.EXPRESSION_DEPTH:
             raise self.error(f"it nests deeper than the limit of {limits.EXPRESSION_DEPTH}")
-        if self.accept("-"):
-            return _Apply("*", -1, self.product(depth + 1))
         factor = self.atom(depth)
         if self.accept("^"):
             exponent = self.atom(depth)
-            if not isinstance(exponent, int) or exponent > limits.EXPONENT:
+            if not isinstance(exponent, int) or not 0 <= exponent <= limits.EXPONENT:
                 raise self.error(f"an exponent must be a number up to {limits.EXPONENT}")
             factor = _Apply("^", factor, exponent)
         return _Apply("*", factor, self.product(depth + 1)) if self.accept("*") else factor
@@ -78,13 +84,20 @@ class _Parser:
     def atom(self, depth: int) -> _Expression:
         if self.accept("("):
             inner = self.sum(depth + 1)
+            self.accept(",")
             self.expect(")")
             return inner
+        if self.accept("-"):
+            # As in JAX, the sign belongs to a number, so `b + -2^2` is `b + 4`.
+            if re.fullmatch(_NUMBER, self.tokens[-1]):
+                return -int(self.tokens.pop())
+            return _Apply("*", -1, self.product(depth + 1))
         token = self.tokens[-1]
-        if not token.isidentifier() and not (token.isascii() and token.isdigit()):
+        is_number = re.fullmatch(_NUMBER, token)
+        if not token.isidentifier() and not is_number:
             raise self.error(f"expected a number or a name but found {token or 'the end'!r}")
         self.tokens.pop()
-        if token.isdigit():
+        if is_number:
             return int(token)
         if token not in (*_FUNCTIONS, "non_negative") or not self.accept("("):
             return token
@@ -102,6 +115,7 @@ class _Parser:
 def _parse(text: str) -> _Expression:
     parser = _Parser(text)
     expression = parser.sum(0)
+    parser.accept(",")  # JAX reads each side of a constraint as a shape with one size.
     parser.expect("")
     return expression
 
@@ -172,6 +186,20 @@ def holds(constraint: str, values: Mapping[str, int]) -> bool:
 def constrained(constraint: str) -> frozenset[str]:
     left, _, right = _sides(constraint)
     return variables(left) | variables(right)
+
+
+def numbers(constraint: str) -> set[int]:
+    """The magnitudes of the constant parts of a constraint, which is where it may put a bound."""
+    left, _, right = _sides(constraint)
+    found, pending = set(), [_parse(left), _parse(right)]
+    while pending:
+        part = pending.pop()
+        if not _names(part):
+            with contextlib.suppress(ArithmeticError):
+                found.add(abs(_value(part, {})))
+        elif not isinstance(part, int | str):
+            pending += part.terms if isinstance(part, _Sum) else part[1:]
+    return found
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,5 +1,6 @@
 """Element types, as NumPy and MLIR spell them."""
 
+import sys
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -84,3 +85,17 @@ def bits(dtype: DType) -> int:
 def integer_range(dtype: DType) -> tuple[int, int]:
     info = ml_dtypes.iinfo(dtype)
     return int(info.min), int(info.max)
+
+
+def value_range(dtype: DType) -> tuple[float, float]:
+    """The lowest and the highest finite value of an integer or float type."""
+    if is_integer(dtype):
+        return integer_range(dtype)
+    info = ml_dtypes.finfo(dtype)
+    return float(info.min), float(info.max)
+
+
+def key_data(value: Any) -> Any:
+    """The words of a `jax.random.key`, which is how a module takes one. Any other value comes back as it is."""
+    is_key = type(value).__name__ == "PRNGKeyArray"
+    return sys.modules["jax"].random.key_data(value) if is_key else value

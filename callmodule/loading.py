@@ -1,15 +1,17 @@
 """`load`, and the other entry points that take a caller's options."""
 
 import operator
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from callmodule._xla import kernels
-from callmodule.convention import Convention, known_checks, platform_names
-from callmodule.errors import CallModuleError
+from callmodule.convention import CHECKS, Convention, known_checks, platform_names
+from callmodule.errors import CallModuleError, listed
 from callmodule.model import Model
 from callmodule.program import Cluster, ReadOptions
 from callmodule.runtime import arrays, devices
+from callmodule.runtime.arguments import as_array
 from callmodule.runtime.arrays import DeviceArray
 from callmodule.runtime.artifact import Artifact
 from callmodule.runtime.disk_cache import CacheDir, DiskCache
@@ -88,7 +90,7 @@ def read_options(
             None if platforms is None else platform_names(_items(platforms)),
             None if version is None else operator.index(version),
             tuple(e if isinstance(e, str) else operator.index(e) for e in _items(dim_args_spec or ())) or None,
-            known_checks(_items(disabled_checks)),
+            _checks(list(_items(disabled_checks))),
             signature=None if signature is None else str(signature),
         )
     except (TypeError, AttributeError) as error:
@@ -97,13 +99,21 @@ def read_options(
         ) from None
 
 
+def _checks(names: list[str]) -> tuple[str, ...]:
+    # JAX also lists the custom calls that it was told to allow, which matter only while it exports.
+    if unknown := [name for name in names if not known_checks([name]) and not name.startswith("custom_call")]:
+        message = f"there is no check {listed(map(repr, unknown))} to disable; the checks are: {listed(CHECKS)}"
+        warnings.warn(message, stacklevel=4)
+    return known_checks(names)
+
+
 def _items(values: Iterable[Any]) -> Iterable[Any]:
     return [values] if isinstance(values, str) else values
 
 
 def to_device(array: Any, device: str | None = None) -> DeviceArray:
     """A copy of `array` on a device, by default the machine's best, for calls and comparisons to use there."""
-    return arrays.upload(arrays.as_array(array, "the array"), devices.choose(device, Convention()))
+    return arrays.upload(as_array(array, "the array"), devices.choose(device, Convention()))
 
 
 def register_kernel(name: str, handler: Any, *, platform: str = "cpu") -> None:

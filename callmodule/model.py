@@ -3,6 +3,7 @@
 import copy
 import itertools
 import operator
+import warnings
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,11 +14,10 @@ from callmodule import dims, signature
 from callmodule._xla.client import aligned_copies
 from callmodule.errors import ArgumentError, listed
 from callmodule.program import Program
-from callmodule.runtime import arrays
+from callmodule.runtime.arguments import conform
 from callmodule.runtime.arrays import Argument, Resident
 from callmodule.runtime.engine import Engine, Stats
 from callmodule.runtime.executable import Executable
-from callmodule.runtime.memory_cache import clock
 from callmodule.signature import Shapes, Spec
 from callmodule.tree import LEAF, Tree, call_tree, flat_tuple
 
@@ -52,7 +52,7 @@ class Model:
         self._is_flat = self._in_tree == call_tree(flat_tuple(len(self._free)))
         self._returns_leaf = self._signature.out_tree == LEAF
         # Arguments of these types were checked before. The engine decides how long an executable lives.
-        self._ready: dict[Any, tuple[weakref.ref[Executable], bool]] = {}
+        self._ready: dict[Any, weakref.ref[Executable]] = {}
 
     def _variant(self, **changes: Any) -> "Model":
         variant = copy.copy(self)
@@ -101,15 +101,12 @@ class Model:
 
     def _run(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
         try:
-            reference, is_small = self._ready[tuple([(type(leaf), leaf.shape, leaf.dtype) for leaf in leaves])]
+            reference = self._ready[tuple([(type(leaf), leaf.shape, leaf.dtype) for leaf in leaves])]
         except (KeyError, AttributeError, TypeError):
             pass
         else:
             if (executable := reference()) is not None:
-                self._memory.hits += 1
-                executable.last_used = next(clock)
-                if is_small:
-                    return executable.run_small(leaves)
+                self._memory.touch(executable)
                 return executable.run(self._with_bound(leaves) if self._bound else leaves, self._on_device)
         conformed = self._conform(leaves)
         if any(map(operator.is_not, conformed, leaves)):
@@ -121,7 +118,7 @@ class Model:
             raise ArgumentError(
                 f"the model takes {len(self._inputs)} arguments ({listed(self._inputs)}), got {len(leaves)}"
             )
-        return list(map(arrays.conform, leaves, self._inputs))
+        return list(map(conform, leaves, self._inputs))
 
     def _call_checked(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
         arguments = self._with_bound(leaves)
@@ -137,8 +134,7 @@ class Model:
 
     def _remember(self, leaves: Sequence[Any], executable: Executable) -> None:
         ready, key = self._ready, tuple([(type(leaf), leaf.shape, leaf.dtype) for leaf in leaves])
-        is_small = not self._bound and not self._on_device and executable.is_small(leaves)
-        ready[key] = weakref.ref(executable, lambda _: ready.pop(key, None)), is_small
+        ready[key] = weakref.ref(executable, lambda _: ready.pop(key, None))
 
     def _with_bound(self, leaves: Sequence[Any]) -> list[Argument]:
         arguments = self._template.copy()
@@ -174,14 +170,14 @@ class Model:
         examples = [signature.complete(self._signature.inputs, self._bound, entry) for entry in wanted]
         requests = [self._engine.request(arguments, self._donated) for arguments in examples]
         if self._buckets is None:
-            self._engine.compile_all(requests)
+            self._engine.compile_all(requests, pin=not self._may_compile)
         else:
-            self._buckets.warm_up(requests, examples)
+            self._buckets.warm_up(requests, examples, pin=not self._may_compile)
 
     def bind(self, values: Mapping[Any, Any]) -> "Model":
         """A model with these inputs, by name or flat index, fixed and kept on the device."""
         given = signature.by_position(self._inputs, values)
-        copies = aligned_copies([np.asarray(arrays.conform(value, self._inputs[at])) for at, value in given.items()])
+        copies = aligned_copies([np.asarray(conform(value, self._inputs[at])) for at, value in given.items()])
         added = {self._free[at]: Resident(array, self._engine.devices) for at, array in zip(given, copies, strict=True)}
         bound = self._bound | added
         donated = tuple(position for position in self._donated if position not in bound)
@@ -220,4 +216,20 @@ class Model:
         frozen |= {self._free[at]: value for at, value in signature.by_position(self._inputs, freeze or {}).items()}
         platform = platform or self._engine.devices.platform
         program = self._engine.artifact.program()
-        return static.specialize(program, sizes if shapes is None else shapes, platform, frozen, split_weights, format)
+        wanted = sizes if shapes is None else self._with_keywords(shapes, sizes)
+        return static.specialize(program, wanted, platform, frozen, split_weights, format)
+
+    def _with_keywords(self, shapes: Shapes, sizes: Mapping[str, int]) -> Shapes:
+        """Keywords give the sizes that a dict leaves out. Any other is ignored, with a warning."""
+        names = signature.variables(self._inputs)
+        added = {}
+        if isinstance(shapes, Mapping):
+            added = {name: size for name, size in sizes.items() if name in names and name not in shapes}
+            shapes = {**shapes, **added}
+        if ignored := [f"{name}={size!r}" for name, size in sizes.items() if name not in added]:
+            warnings.warn(
+                f"specialize ignores {listed(ignored)}, since its first argument gives the shapes. Give each size "
+                f"once. The dimensions are: {listed(names)}; the options are: platform, freeze, split_weights, format",
+                stacklevel=3,
+            )
+        return shapes

@@ -22,6 +22,7 @@ from callmodule.passes.inline_resources import InlineResources
 from callmodule.passes.isolate_assertions import IsolateAssertions
 from callmodule.passes.lift_weights import Lifted, LiftWeights
 from callmodule.passes.refine_shapes import AssertionFailure, RefineShapes
+from callmodule.passes.refuse_unsupported import RefuseUnsupported
 from callmodule.passes.reset_boundary import ResetBoundary
 from callmodule.passes.upgrade_kernels import UpgradeKernels
 from callmodule.passes.validate import Validate
@@ -53,26 +54,7 @@ def bind_to_platform(module: ir.Module, description: Description, platform: str)
         rewrite.run(module)
     parsing.run_native(module, "canonicalize,cse,symbol-dce")
     _check_signature(main=ir.main(module), description=description)
-    _refuse_host_calls(module)
-
-
-def _refuse_host_calls(module: ir.Module) -> None:
-    """Other platforms' branches may have them, so this comes after those are gone."""
-    for op in ir.walk(module, ir.CUSTOM_CALL, "stablehlo.infeed", "stablehlo.outfeed"):
-        if op.name != ir.CUSTOM_CALL:
-            raise ir.ModuleError(f"{op.name} would wait forever, since nothing feeds or drains it here", op.location)
-        if ir.target(op) == "tf.call_tf_function":
-            raise ir.ModuleError(
-                "the module calls a TensorFlow function (tf.call_tf_function), which needs TensorFlow's compiler. "
-                "Export it without jax2tf.call_tf(..., call_tf_graph=True)",
-                op.location,
-            )
-        if re.fullmatch(r"xla_\w*python_\w+_callback", ir.target(op)):
-            raise ir.ModuleError(
-                f"@{ir.target(op)} is a Python callback, such as jax.debug.print or pure_callback, which cannot leave "
-                "the process that made it. Remove it and export again",
-                op.location,
-            )
+    RefuseUnsupported(description.device_count).run(module)
 
 
 def _check_signature(main: ir.Op, description: Description) -> None:
@@ -91,6 +73,15 @@ def _check_signature(main: ir.Op, description: Description) -> None:
                 len(spec.shape or ()) == len(shape or ())
                 and all(a == b or str in (type(a), type(b)) for a, b in zip(spec.shape or (), shape or (), strict=True))
             )
+            if (
+                description.device_count > 1
+                and None not in (shape, spec.shape)
+                and len(shape or ()) > len(spec.shape or ())
+            ):
+                raise CallModuleError(
+                    f"{spec} is a {type_} in main, which is how JAX exports an unreduced array: each device has a "
+                    "part of a sum, and a caller has whole arrays. Export the function with it replicated or sharded"
+                )
             if spec.dtype != ir.dtype_of(type_) or not agrees:
                 raise CallModuleError(f"the signature says {spec}, but main has {type_} there")
 
@@ -106,7 +97,7 @@ def prepare(
     lifted_module, shardy = mlir.bytecode(module), ir.uses_shardy(module)
     assertions = ir.custom_calls(module, "shape_assertion")
     messages = " ".join(ir.text(op, "error_message") for op in assertions)
-    constraints = dict.fromkeys(re.findall(r"symbolic shape constraint (.*?)\. Expected", messages))
+    constraints = dict.fromkeys(re.findall(r"symbolic shape constraint (.*?)\. Expected", messages, re.DOTALL))
     size_inputs = tuple(at for at in _size_inputs(ir.main(module)) if at < len(description.signature.kept))
     if assertions:
         IsolateAssertions().run(module)

@@ -3,7 +3,6 @@
 import itertools
 import math
 import random
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -72,7 +71,7 @@ class SizeSpace:
 
     def _candidates(self) -> list[Sizes]:
         """Small sizes, and those near where a number in a constraint could put a bound."""
-        numbers = {int(digits) for rule in self._rules for digits in re.findall(r"\b[0-9]{1,5}\b", rule)} - {0}
+        numbers = {number for rule in self._rules for number in dims.numbers(rule) if 0 < number < _UNBOUNDED}
         edges = {a // b for a in numbers for b in numbers | {1}} | {a * b for a in numbers for b in numbers | {2, 3}}
         edges |= {a + sign * b for a in numbers for b in numbers for sign in (1, -1)}
         values = sorted(

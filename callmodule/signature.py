@@ -153,6 +153,7 @@ def complete(specs: Sequence[Spec], fixed: Mapping[int, Any], given: Shapes) -> 
 
 
 def _example(spec: Spec, item: Any) -> Any:
+    item = dtypes.key_data(item)
     is_shape = isinstance(item, tuple | list)
     if not is_shape and not hasattr(item, "shape"):
         raise ArgumentError(f"expected a shape or an example array for {spec.name}, got {item!r:.60}")

@@ -13,7 +13,7 @@ from callmodule.errors import ArgumentError, CallModuleError, gist, listed
 from callmodule.passes.freeze_arguments import FreezeArguments
 from callmodule.passes.lift_weights import LiftWeights
 from callmodule.program import Description, Origin, Program
-from callmodule.runtime import arrays
+from callmodule.runtime.arguments import conform
 from callmodule.signature import Shapes, Signature, Spec
 
 FORMATS = ("artifact", "text", "hlo", "hlo-proto")
@@ -29,7 +29,7 @@ def specialize(
     if format.startswith("hlo") and description.device_count > 1:
         raise CallModuleError("HLO cannot carry a model for several devices; use the format artifact or text")
     specs, kept = description.signature.inputs, description.signature.kept
-    frozen = {at: np.asarray(arrays.conform(value, specs[at])) for at, value in freeze.items()}
+    frozen = {at: np.asarray(conform(value, specs[at])) for at, value in freeze.items()}
     examples = signature.complete(specs, frozen, shapes)
     all_shapes = [signature.shape_of(example) for example in examples]
     with parsing.opened(program.module) as original:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from callmodule import dtypes, loading
+from callmodule.convention import known_checks
 from callmodule.dtypes import Array
 from callmodule.errors import CallModuleError
 from callmodule.model import Model
@@ -57,9 +58,9 @@ def _model(module: bytes, options: ReadOptions, device: str | None) -> Model:
     return Model(loading.start(Artifact(Source(module), options, DiskCache()), device))
 
 
-def _checks_from_flags() -> list[str]:
+def _checks_from_flags() -> tuple[str, ...]:
     flags = re.findall(r"--tf_xla_call_module_disabled_checks=[\"']?([\w,]*)", os.environ.get("TF_XLA_FLAGS", ""))
-    return [name for flag in flags for name in flag.split(",")]
+    return known_checks(name for flag in flags for name in flag.split(","))
 
 
 def _dtype_name(dtype: Any) -> str:

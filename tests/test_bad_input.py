@@ -3,11 +3,12 @@
 import gzip
 import io
 import pickle
+import re
 
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import NEGATE, exported, python, refused
+from helpers import NEGATE, ROOT, cli, exported, python, refused
 
 import callmodule
 from callmodule import convert, limits, nesting
@@ -197,6 +198,28 @@ def test_a_signature_that_misdescribes_its_module():
 def test_bad_sources(source, message):
     with refused(message):
         callmodule.load(source)
+
+
+@pytest.mark.parametrize(
+    ("location", "place"),
+    [
+        ('"step"("stepper.py":41:11)', "stepper.py:41:11"),
+        ('callsite("f"("caf\\C3\\A9\\1B.py":4:1 to :9) at "main.py":7:2)', r"café\\x1b.py:4:1"),
+    ],
+)
+def test_the_refusal_of_a_callback_says_where_it_is(location, place):
+    module = giving(T, f"%0 = stablehlo.custom_call @xla_ffi_python_cpu_callback() : () -> {T} loc({location})")
+    for data in (module, convert.artifact(module, "1.0.0")):
+        with refused(f"^{place}: .*Python callback"):
+            callmodule.load(data)
+
+
+@pytest.mark.parametrize("byte", [3035, 2599, 2959, 2567, 3114, 665])
+def test_a_flipped_bit_in_a_name_gives_no_traceback(byte, tmp_path):
+    data = bytearray((ROOT / "examples" / "colors.jaxexport").read_bytes())
+    data[byte] ^= 0x80
+    (tmp_path / "model").write_bytes(data)
+    assert re.fullmatch(r"Error: .*damaged.*\n", cli("run", tmp_path / "model", "--random", status=1).stderr)
 
 
 def test_errors_can_cross_processes():

@@ -3,10 +3,12 @@
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -55,6 +57,33 @@ def test_the_key_covers_all_that_matters_and_weights_are_stored_once(path, cache
     for name in ("__version__", "JAXLIB_VERSION"):
         monkeypatch.setattr(disk_cache, name, "99")
         assert counters(path) == (1, 0)
+
+
+def test_another_release_of_the_code_misses_the_cache(path, tmp_path):
+    package = shutil.copytree(Path(callmodule.__file__).parent, tmp_path / "site" / "callmodule")
+    code = """if True:
+        import sys, numpy as np, callmodule
+        model = callmodule.load(sys.argv[1])
+        model(np.ones((2, 64), "f4"))
+        print(model.stats.compiles)"""
+    counters(path)
+    assert python(code, path, cwd=package.parent) == "0"
+    with next(package.rglob("lift_weights.py")).open("a") as file:
+        file.write("FIXED = True\n")
+    assert python(code, path, cwd=package.parent) == "1"
+
+
+@pytest.mark.parametrize("starter", ["callmodule.load(data)([0])", "import jax; jax.numpy.ones(2) + 1"])
+def test_the_key_has_the_flags_that_xla_started_with(starter, tmp_path):
+    (tmp_path / "model").write_bytes(exported(lambda x: x != x, "b"))
+    code = """if True:
+        import os, sys, callmodule
+        data = sys.argv[1]
+        {}
+        print(callmodule.load(data)([float("nan")] * 2))"""
+    fast = os.environ | {"XLA_FLAGS": "--xla_cpu_enable_fast_math=true"}
+    python(code.format(f"{starter}; del os.environ['XLA_FLAGS']"), tmp_path / "model", env=fast)
+    assert python(code.format(""), tmp_path / "model") == "[ True  True]"
 
 
 def test_a_file_rewritten_with_the_same_size_and_time_is_another_model(path):
@@ -221,6 +250,20 @@ def test_warmup_and_the_mode_that_never_compiles(path):
     ):
         with refused(message):
             model.warmup(**sizes)
+
+
+@pytest.mark.parametrize("buckets", [None, {"?": [1, 2, 3]}])
+def test_warmed_up_shapes_stay_when_calls_may_not_compile(buckets, monkeypatch):
+    model = callmodule.load(NEGATE, compile_on_call=False, max_executables=2, cache_dir=False, buckets=buckets)
+    for size in (3, 2, 1):
+        model.warmup({"?": size})
+    monkeypatch.setattr(memory_cache, "PROCESS_BYTES", 1)
+    other = callmodule.load(NEGATE)
+    for size in (1, 2):
+        other(normal(size))
+    for size in (1, 2, 3):
+        assert_close(model(normal(size)), -normal(size))
+    assert (model.stats.compiles, other.stats.executables) == (3, 1)
 
 
 def test_use_after_fork_raises():

@@ -97,7 +97,8 @@ def test_platform_index_and_dimension_argument(dimension, dtype):
 def test_disabled_platform_check(monkeypatch):
     with refused("cpu is not among the platforms required by the module: tpu"):
         call(SINE, [X], platforms=["TPU"])
-    assert len(call(SINE, [X], platforms=["TPU"], disabled_checks=["platform", "unheard_of"])) == 1
+    with pytest.warns(UserWarning, match="no check 'unheard_of'"):
+        assert len(call(SINE, [X], platforms=["TPU"], disabled_checks=["platform", "unheard_of"])) == 1
     monkeypatch.setenv("TF_XLA_FLAGS", "--tf_xla_auto_jit=2 --tf_xla_call_module_disabled_checks=other,platform")
     with refused("does not have for cpu: unknown"):  # Index 0 is the branch with that kernel.
         call(branches(), [X], platforms=["TPU", "CUDA"])

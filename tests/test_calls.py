@@ -101,12 +101,19 @@ def test_64_bits_need_no_switch():
 
 
 @pytest.mark.parametrize("kind", ["threefry2x32", "rbg"])
-def test_keys_are_raw_data(kind):
+def test_a_key_is_taken_as_it_is_or_as_its_raw_data(kind):
     key = jax.random.key(7, impl=kind)
     model = callmodule.load(export.export(jax.jit(lambda key: jax.random.uniform(key, (3,))))(key).serialize())
-    assert_close(model(jax.random.key_data(key)), jax.random.uniform(key, (3,)))
-    with refused("arg0 .* not an array"):
-        model(key)
+    model.warmup([key])
+    for result in (model(jax.random.key_data(key)), model(key), model(key), model.bind({0: key})()):
+        assert_close(result, jax.random.uniform(key, (3,)))
+    with refused("arg0 has the wrong shape"):
+        model(jax.random.split(key))
+
+
+def test_a_scalar_integer_result_is_right_every_time():
+    model = model_of(jnp.argmax, "9")
+    assert [model(np.eye(9, dtype="f4")[7]) for _ in range(3)] == [7, 7, 7]
 
 
 @pytest.mark.parametrize("rows", [3, 5000])
@@ -142,6 +149,50 @@ def test_mismatches_are_named(arguments, message):
     model(np.zeros(2, "f4"), np.zeros(2, "i4"))
     with refused(message):
         model(*arguments)
+
+
+MASKED = np.ma.array(np.float16([1, 2]), mask=[0, 1])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value", "message"),
+    [
+        ("float16", [np.float32([70000, 1])], r"arg0\[0\] has the wrong dtype: expected float16\[2\], got float32"),
+        ("float16", ([1, np.float32(2)],), r"arg0\[0\]\[1\] has the wrong dtype"),
+        ("float32", [jnp.ones(2, "int32")], "wrong dtype"),
+        ("int32", [np.array([True, False]), np.int32([1, 2])], "got bool"),
+        ("float16", [MASKED], r"arg0\[0\] is a masked array"),
+        ("float16", collections.deque([MASKED]), "masked"),
+        ("float16", [[1, 70000]], "must be float16, which its int64 value 70000 does not fit"),
+        ("float32", np.array([[1, -1e39]]), "value -1e.39 does not fit"),
+        ("float32", [np.array([1, 1e39])], "does not fit"),
+        ("complex64", np.array([[1, complex(np.inf, 1e39)]]), "does not fit"),
+        (ml_dtypes.float8_e4m3fn, [[1, 500]], "500 does not fit"),
+        (ml_dtypes.float8_e4m3fn, [[1, np.inf]], "inf does not fit"),
+        (ml_dtypes.float4_e2m1fn, [[1, 100]], "100 does not fit"),
+    ],
+)
+def test_no_conversion_loses_more_than_rounding(dtype, value, message):
+    model = model_of(lambda x: x, ("b, 2", dtype))
+    for use in (model, lambda value: model.bind({0: value})):
+        with refused(message):
+            use(value)
+
+
+def test_arrays_inside_lists_convert_as_they_do_alone():
+    floats, integers = model_of(lambda x: x, "b, 2"), model_of(lambda x: x, ("b, 2", "int32"))
+    rows = [np.float64([0.5, np.inf]), (np.float32(2), 3), [np.nan, 3.4028235e38]]
+    np.testing.assert_array_equal(floats(rows), np.float32(rows), strict=True)
+    assert integers([np.uint64([1, 2]), np.int64([-3, 4])]).tolist() == [[1, 2], [-3, 4]]
+    with refused("masked"):
+        callmodule.to_device([MASKED])
+
+
+def test_a_misspelt_check_gets_a_warning():
+    with pytest.warns(UserWarning, match="no check 'shape_assertion' .*: platform, shape_assertions"):
+        model = model_of(jnp.negative, "b", constraints=["b <= 2"], disabled_checks=["shape_assertion"])
+    with refused("b <= 2"):
+        model(normal(3))
 
 
 @pytest.mark.parametrize("size", [4, 100_000])

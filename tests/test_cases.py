@@ -23,10 +23,9 @@ def test_case(folder, start):
     except callmodule.CallModuleError as error:
         if "jax-0.12.1" in folder.name and parsing.is_newer("1.22.0", mlir.newest_version()):
             assert "StableHLO 1.22.0" in str(error)
-        else:
-            assert any(
-                words in str(error) for words in [*case.get("may_refuse", ()), case["calls"][0].get("error", "\0")]
-            )
+            pytest.skip("this jaxlib is too old to read the artifact")
+        expected = [call["error"] for call in case["calls"][:1] if "error" in call]
+        assert any(words in str(error) for words in [*case.get("may_refuse", ()), *expected])
     else:
         assert len(model.devices) == case.get("devices", 1)
         assert start == "cold" or model.stats.compiles == 0

@@ -1,5 +1,6 @@
 """`run` and `inspect`, and what all the commands share."""
 
+import contextlib
 import json
 import os
 import pty
@@ -17,6 +18,7 @@ import safetensors.numpy
 from click.testing import CliRunner
 from helpers import ENDLESS, NEGATE, assert_close, cli, command_line, exported, normal, spec
 
+from callmodule import CallModuleError, array_files
 from callmodule.cli import COMMANDS, commands
 
 W, X = normal(4, 100), normal(2, 4)
@@ -100,6 +102,35 @@ def test_damaged_and_pickled_array_files(folder):
     for name in ("x.npy", "named.npz", "some.safetensors"):
         (folder / name).write_bytes((folder / name).read_bytes()[:-9])
         assert "truncated" in invoke("run", "model", name, status=1)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_any_flipped_bit_in_an_archive_gives_its_arrays_or_a_refusal(folder, save):
+    save("good.npz", x=X)
+    good = (folder / "good.npz").read_bytes()
+    for at in range(8 * len(good)):
+        data = bytearray(good)
+        data[at // 8] ^= 1 << at % 8
+        (folder / "bad.npz").write_bytes(data)
+        with contextlib.suppress(CallModuleError):
+            assert {name: array.tolist() for name, array in array_files.read(folder / "bad.npz").items()} == {
+                "x": X.tolist()
+            }
+
+
+@pytest.mark.parametrize(
+    ("piped", "arguments"),
+    [
+        ("model", ["-", "x.npy", 0, 2]),
+        ("x.npy", ["model", "-", 0, 2]),
+        ("x.npy", ["model", "arg0=/dev/stdin", 0, 2]),
+        ("named.npz", ["model", "/dev/stdin"]),
+    ],
+)
+def test_a_model_or_an_input_comes_through_a_pipe(folder, piped, arguments):
+    command = command_line("run", *arguments, "-o", "out.npy")
+    subprocess.run(command, input=(folder / piped).read_bytes(), capture_output=True, check=True)
+    assert_close(np.load("out.npy"), X @ W[:, :3] * 2)
 
 
 def test_a_failure_prints_one_line_and_leaves_files_alone(folder):

@@ -75,7 +75,7 @@ def test_the_relative_rule(dtype, seed, tolerance):
     assert compare(a, b).max_error == pytest.approx(float(error[np.isfinite(error)].max()), rel=1e-5)
 
 
-@pytest.mark.parametrize("dtype", map(np.dtype, ["f2", ml_dtypes.bfloat16, "f4", "f8"]), ids=str)
+@pytest.mark.parametrize("dtype", list(map(np.dtype, ["f2", ml_dtypes.bfloat16, "f4", "f8"])), ids=str)
 @SEEDED
 @given(seed=st.integers(0, 2**32), rtol=st.sampled_from([0, 0.0123, 2.71]))
 def test_rtol_and_atol(dtype, seed, rtol):

@@ -2,12 +2,16 @@
 
 import random
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
 from fuzz_targets import TARGETS
+from helpers import assert_close, model_of, normal, refused
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from callmodule import CallModuleError, dims
+from callmodule.testing import check_export
 
 
 def damaged(data, generator):
@@ -55,6 +59,28 @@ def combined(parts):
 def test_dimension_expressions_mean_what_python_says(text, a, b):
     names = {"a": a, "b": b, "floordiv": int.__floordiv__, "mod": int.__mod__}
     assert dims.evaluate(text, {"a": a, "b": b}) == eval(text.replace("^", "**"), names)
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        "b <= 1_0",
+        "+b <= +10",
+        "(b,) <= (1_0)",
+        "b, <= 10,",
+        "\tb\n<= 10\n",
+        "b + -2^2 <= 14",
+        "-b >= -5*2",
+        "b <= 3^2 + 1",
+    ],
+)
+def test_constraints_mean_what_jax_says(constraint):
+    model = model_of(jnp.negative, "b", constraints=[constraint], buckets="auto")
+    assert_close(model(normal(9)), -normal(9))
+    assert [dims.holds(constraint, {"b": size}) for size in (10, 11)] == [True, False]
+    assert {"b": 10} in check_export(model, np.negative)
+    with refused("constraint"):
+        model(normal(11))
 
 
 def test_solving():

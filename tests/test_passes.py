@@ -39,7 +39,7 @@ CASES = {
     "refine-shapes": ([X], [X], [-X]),
     "pad-convolutions": (*[[X.reshape(1, 2, 1), np.float32([1, 10, 100]).reshape(3, 1, 1)]] * 2, [[[[210], [21]]]]),
     "expose-checks": (None, [], [-X, -X]),
-    "isolate-assertions": (None, [X], []),
+    "refuse-unsupported": ([X], [X], [X]),
 }
 
 
@@ -47,7 +47,7 @@ def static(text):
     return mlir.refine(text.replace("?", "2").encode(), shardy=False) if "?" in text else text
 
 
-@pytest.mark.parametrize("name", catalog.PASSES)
+@pytest.mark.parametrize("name", [name for name in catalog.PASSES if name != "isolate-assertions"])
 def test_values_before_and_after(name):
     lapack._lapack.initialize()
     *arguments, expected = CASES[name]
@@ -57,9 +57,14 @@ def test_values_before_and_after(name):
                 assert_close(result, wanted)
 
 
-def test_isolated_assertions_still_fail():
-    with parsing.opened(pass_reference.rewritten("isolate-assertions").encode()) as module, refused("n is 9"):
-        RefineShapes(("tensor<9xf32>",)).run(module)
+def test_isolated_assertions_give_the_verdicts_of_the_whole_module():
+    """The pass leaves no result to compare."""
+    for text in (pass_reference.example("isolate-assertions")[1], pass_reference.rewritten("isolate-assertions")):
+        with parsing.opened(text.encode()) as module:
+            RefineShapes(("tensor<8xf32>",)).run(module)
+            assert "shape_assertion" not in str(module)
+        with parsing.opened(text.encode()) as module, refused("n is 9"):
+            RefineShapes(("tensor<9xf32>",)).run(module)
 
 
 def test_the_recipe_computes_the_lifted_weights():

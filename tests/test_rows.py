@@ -79,6 +79,9 @@ MIXING = {
     "late in a loop": lambda x: lax.fori_loop(0, 3, lambda _, c: (c[1], c[2], c[2][::-1]), (x, x, x))[0],
     "branch on the size": lambda x: lax.cond(jnp.asarray(rows(x)) > 3, jnp.sin, jnp.cos, x),
     "slice at the size": lambda x: x + lax.dynamic_slice_in_dim(jnp.asarray(TABLE), rows(x) - 1, 1),
+    "size behind a wrapping convert": lambda x: (
+        x * jnp.where(jnp.asarray(2**31, "uint32").astype("int32") < 0, rows(x), 1)
+    ),
     "noise": lambda x: x + jax.random.normal(jax.random.key(0), x.shape),
     "size from a vector of sizes": lambda x: x + jnp.array(x.shape)[jnp.array([0])],
 }
@@ -113,10 +116,72 @@ def test_padding_and_merging_never_change_a_result(seed):
     data, x = exported(function, "b, 4, 4"), normal(5, 4, 4, seed=seed)
     padded = callmodule.load(data, buckets="auto")
     assert bool(obstacle(padded)) == is_planted
-    whole = callmodule.load(data)(x)
+    whole = jax.jit(function)(x)
     assert_close(padded(x), whole, 1e-3)
     if not is_planted:
         assert_close(padded(x[2:]), whole[2:], 1e-3)
+
+
+def scaled_by_rows_if(condition):
+    """`x * b` if the lines make `%a` and `%c` differ, and otherwise `x`. `%n` is the number of rows."""
+    return f"""func.func @main(%x: tensor<?xi32>, %free: tensor<i64>) -> tensor<?xi32> {{
+      %n = stablehlo.get_dimension_size %x, dim = 0 : (tensor<?xi32>) -> tensor<i32>
+      {condition}
+      %zero = stablehlo.constant dense<0> : tensor<i64>
+      %one = stablehlo.constant dense<1> : tensor<i32>
+      %apart = stablehlo.subtract %a, %c : tensor<i64>
+      %differ = stablehlo.compare NE, %apart, %zero : (tensor<i64>, tensor<i64>) -> tensor<i1>
+      %gain = stablehlo.select %differ, %n, %one : tensor<i1>, tensor<i32>
+      %shape = stablehlo.reshape %n : (tensor<i32>) -> tensor<1xi32>
+      %gains = stablehlo.dynamic_broadcast_in_dim %gain, %shape, dims = []
+        : (tensor<i32>, tensor<1xi32>) -> tensor<?xi32>
+      %result = stablehlo.multiply %x, %gains : tensor<?xi32>
+      return %result : tensor<?xi32>
+    }}""".encode()
+
+
+WRAPPING = {
+    "a constant": """%c = stablehlo.constant dense<4294967297> : tensor<i64>
+      %narrow = stablehlo.convert %c : (tensor<i64>) -> tensor<i32>
+      %a = stablehlo.convert %narrow : (tensor<i32>) -> tensor<i64>""",
+    "an input": """%unit = stablehlo.constant dense<1> : tensor<i64>
+      %c = stablehlo.multiply %free, %unit : tensor<i64>
+      %narrow = stablehlo.convert %c : (tensor<i64>) -> tensor<i32>
+      %a = stablehlo.convert %narrow : (tensor<i32>) -> tensor<i64>""",
+    "a product of the size": """%large = stablehlo.constant dense<1073741824> : tensor<i32>
+      %narrow = stablehlo.multiply %n, %large : tensor<i32>
+      %a = stablehlo.convert %narrow : (tensor<i32>) -> tensor<i64>
+      %wide = stablehlo.convert %n : (tensor<i32>) -> tensor<i64>
+      %factor = stablehlo.constant dense<1073741824> : tensor<i64>
+      %c = stablehlo.multiply %wide, %factor : tensor<i64>""",
+}
+
+
+@pytest.mark.parametrize("name", WRAPPING)
+def test_the_proof_does_not_take_a_wrapping_convert_for_the_identity(name):
+    model = callmodule.load(scaled_by_rows_if(WRAPPING[name]), buckets="auto")
+    assert model([1, 1, 1], 2**40).tolist() == [3, 3, 3]
+
+
+def test_sizes_in_64_bits_are_still_followed():
+    with jax.enable_x64():
+        assert obstacle(model_of(lambda x: SAFE["fold"](SAFE["take along"](x)), "b, 4, 4")) == ""
+
+
+@pytest.mark.parametrize("options", [{"buckets": "auto"}, {"buckets": {"?": [4]}, "padding": {0: 0}}], ids=str)
+@pytest.mark.parametrize(
+    "body",
+    [
+        "%0 = stablehlo.negate %x : (tensor<?xf32>) -> tensor<3xf32>\n return %0 : tensor<3xf32>",
+        """%0 = stablehlo.negate %x : (tensor<?xf32>) -> tensor<3xf32>
+        %1 = stablehlo.convert %0 : (tensor<3xf32>) -> tensor<?xf32>
+        return %1 : tensor<?xf32>""",
+    ],
+    ids=["as the result", "on the way"],
+)
+def test_a_type_that_fixes_the_size_is_not_padded(body, options):
+    module = f"func.func @main(%x: tensor<?xf32>) -> {body.rpartition(': ')[2]} {{ {body} }}"
+    assert callmodule.load(module.encode(), **options)([1, 2, 3]).tolist() == [-1, -2, -3]
 
 
 def test_unknown_kernels_and_mixed_inputs_are_rejected():

@@ -173,6 +173,7 @@ GOOD = {"name": "arg0", "datatype": "FP32", "shape": [1, 4], "data": [1, 2, 3, 4
         ({"inputs": [GOOD | {"shape": [10**30, 4]}]}, {}, 400, "list of sizes"),
         ({"inputs": [GOOD | {"datatype": "INT32"}]}, {}, 400, "wrong dtype"),
         ({"inputs": [GOOD | {"datatype": "INT8", "data": [1, 2, 3, 400]}]}, {}, 400, "does not fit"),
+        ({"inputs": [GOOD | {"data": [1, 2, 3, 1e39]}]}, {}, 400, "does not fit"),
         ({"inputs": [GOOD | {"data": [1, 2, None, "4"]}]}, {}, 400, "not FP32"),
         ({"inputs": [GOOD | {"parameters": {"shared_memory_region": "r"}}]}, {}, 400, "not supported"),
         (
@@ -188,7 +189,7 @@ GOOD = {"name": "arg0", "datatype": "FP32", "shape": [1, 4], "data": [1, 2, 3, 4
         (b"not gzip", {"Content-Encoding": "gzip"}, 400, "gzip"),
         (b"{}", {"Content-Encoding": "br"}, 415, "not supported"),
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_bad_requests(server, body, headers, status, message):
     found, answer = server.send("/v2/models/dense/infer", body, headers)

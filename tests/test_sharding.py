@@ -103,6 +103,72 @@ def test_shapes_that_the_mesh_does_not_divide():
     assert_close(callmodule.load(module)(normal(3)), normal(3))
 
 
+def collective(op, attributes, module_attributes=""):
+    plus = "({ ^bb0(%a: tensor<f32>, %b: tensor<f32>): %s = stablehlo.add %a, %b : tensor<f32>\n"
+    region = f"{plus} stablehlo.return %s : tensor<f32> }})" if op == "all_reduce" else ""
+    return f"""module attributes {{{module_attributes}}} {{
+      func.func @main(%x: tensor<2xf32>) -> tensor<2xf32> {{
+        %0 = "stablehlo.{op}"(%x) {region} {{{attributes}}} : (tensor<2xf32>) -> tensor<2xf32>
+        return %0 : tensor<2xf32>
+      }}
+    }}""".encode()
+
+
+PAIR, ALL = "dense<[[0, 1]]> : tensor<1x2xi64>", "dense<> : tensor<0x0xi64>"
+CHANNEL = "channel_handle = #stablehlo.channel_handle<handle = 1, type = 0>"
+
+
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        (("all_reduce", f"replica_groups = {PAIR}"), "2 replicas"),
+        (("all_reduce", f"replica_groups = {PAIR}, {CHANNEL}", "mhlo.num_partitions = 2"), "2 replicas"),
+        (("all_reduce", f"replica_groups = {ALL}", "stablehlo.num_replicas = 3"), "3 replicas"),
+        (("all_reduce", f"replica_groups = {ALL}, {CHANNEL}", "stablehlo.num_partitions = 2"), "2 partitions"),
+        (("all_reduce", f"replica_groups = {PAIR}, {CHANNEL}, use_global_device_ids"), "2 partitions"),
+        (("collective_permute", f"source_target_pairs = {PAIR}"), "2 replicas"),
+        (("collective_permute", f"source_target_pairs = {PAIR}, {CHANNEL}"), "2 partitions"),
+        (("collective_broadcast", f"replica_groups = {PAIR}"), "2 replicas"),
+    ],
+)
+def test_a_collective_is_refused_if_its_peers_are_not_there(parts, message):
+    with refused(f"stablehlo.{parts[0]} works across {message}"):
+        callmodule.load(collective(*parts))([1, 2])
+
+
+def test_a_collective_of_one_runs():
+    alone = collective("all_reduce", "replica_groups = dense<0> : tensor<1x1xi64>")
+    assert callmodule.load(alone)([1, 2]).tolist() == [1, 2]
+
+
+def test_a_shard_map_is_refused_if_its_devices_are_not_there():
+    def total(x, mesh):
+        return jax.shard_map(lambda x: jax.lax.psum(x, "x"), mesh=mesh, in_specs=P("x"), out_specs=P())(x)
+
+    text = export.deserialize(bytearray(on_mesh(total, "4, 2"))).mlir_module()
+    with refused("but the module is for 1"):
+        callmodule.load(text.replace("mhlo.num_partitions = 4", "mhlo.num_partitions = 1").encode())
+
+
+def test_unreduced_arrays_at_the_boundary():
+    mesh = Mesh(np.array(jax.devices("cpu")[:2]), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))
+
+    def load(function, layout):
+        with jax.set_mesh(mesh):
+            argument = jax.ShapeDtypeStruct((2, 2), "float32", sharding=NamedSharding(mesh, layout))
+            return callmodule.load(export.export(jax.jit(function))(argument).serialize())
+
+    with refused("unreduced"):
+        load(lambda x: jax.reshard(x, P()), P(unreduced={"x"}))
+    # Older releases of JAX export an unreduced result in a form that XLA sums for us.
+    try:
+        model = load(lambda x: jnp.einsum("ab,cb->ac", x, x, out_sharding=P(unreduced={"x"})), P(None, "x"))
+    except callmodule.CallModuleError as error:
+        assert "unreduced" in str(error)
+    else:
+        assert_close(model(normal(2, 2)), normal(2, 2) @ normal(2, 2).T)
+
+
 @pytest.fixture
 def cluster(tmp_path):
     """A sharded model's file, and a free address on loopback."""

@@ -63,6 +63,14 @@ def test_refusals(path, options, message):
         callmodule.load(path).specialize(**options)
 
 
+def test_sizes_given_both_ways():
+    model = callmodule.load(exported(jnp.negative, "b, s"))
+    assert model.specialize({"b": 2}, s=3).inputs[0].shape == (2, 3)
+    for shapes, keywords in (({"b": 2, "s": 3}, {"b": 4}), ([(2, 3)], {"b": 4}), ({"b": 2, "s": 3}, {"platfrom": "x"})):
+        with pytest.warns(UserWarning, match=f"ignores {next(iter(keywords))}=.* are: b, s; .* platform"):
+            assert model.specialize(shapes, **keywords).inputs[0].shape == (2, 3)
+
+
 def test_the_command_needs_no_device_and_splits_weights(tmp_path):
     (tmp_path / "model").write_bytes(exported(function, "b, 32", "", platforms=["cuda"]))
     np.save(tmp_path / "x.npy", X)

@@ -1,5 +1,8 @@
 """Lifting weights, and computing once what depends on them alone."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -150,6 +153,40 @@ def test_results_stay_on_the_device_and_donation_is_asked_for(uploads):
     for use in (lambda: step(previous, 1), lambda: np.asarray(previous)):
         with refused("was donated"):
             use()
+
+
+def test_a_donation_waits_for_a_read_in_another_thread(monkeypatch):
+    step = model_of(lambda state: state + 1, "n").on_device(donate=[0])
+    state, fetch, has_address, has_donated = (
+        step(np.zeros(1000, "f4")),
+        Devices.fetch,
+        *(threading.Event() for _ in "12"),
+    )
+
+    def slow_fetch(*arguments):
+        view = fetch(*arguments)
+        has_address.set()
+        has_donated.wait(0.5)
+        return view
+
+    monkeypatch.setattr(Devices, "fetch", slow_fetch)
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(np.asarray, state)
+        has_address.wait()
+        following = step(state)
+        has_donated.set()
+        assert (set(reading.result()), set(np.asarray(following))) == ({1}, {2})
+
+
+def test_a_call_that_races_with_a_donation_gets_the_old_value_or_a_refusal():
+    model = model_of(lambda state: state + 1, "n")
+    step, total = model.on_device(donate=[0]), model_of(lambda state: (state.min(), state.max()), "n")
+    state = step(np.zeros(500_000, "f4"))
+    with ThreadPoolExecutor(2) as pool:
+        for count in range(1, 200):
+            reading, donation = pool.submit(total, state), pool.submit(step, state)
+            assert isinstance(reading.exception(), callmodule.CallModuleError) or reading.result() == (count, count)
+            state = donation.result()
 
 
 @pytest.mark.parametrize("size", [1, 2, 5])

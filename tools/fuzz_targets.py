@@ -112,7 +112,7 @@ def cache_entry(data):
     with _cache() as (cache, file):
         is_intact = file.read_bytes() == data
         file.write_bytes(data)
-        assert cache.get("test", 0) is not None or not is_intact
+        assert (cache.get("test", 0) is not None) == is_intact
 
 
 def _requests():

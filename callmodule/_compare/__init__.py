@@ -14,7 +14,8 @@ from callmodule._xla.client import Devices
 from callmodule.convention import Convention
 from callmodule.dtypes import Array, DType
 from callmodule.errors import CallModuleError, listed
-from callmodule.runtime import arrays, devices, preparing
+from callmodule.runtime import devices, preparing
+from callmodule.runtime.arguments import adopt
 from callmodule.runtime.arrays import DeviceArray
 from callmodule.runtime.executable import Executable
 from callmodule.runtime.memory_cache import DEFAULT_COUNT, MemoryCache
@@ -110,7 +111,7 @@ def _pairs(expected: Any, actual: Any, path: str) -> Iterator[tuple[str, Array |
         for key in expected:
             yield from _pairs(expected[key], actual[key], f"{path}[{key!r}]")
     elif set(kinds) <= {"numbers", "array"}:
-        left, right = (arrays.adopt(value, f"the value{where}") for value in (expected, actual))
+        left, right = (adopt(value, f"the value{where}") for value in (expected, actual))
         if (left.shape, left.dtype) != (right.shape, right.dtype):
             what = "shapes" if left.shape != right.shape else "dtypes"
             types = f"expected {describe(left.shape, left.dtype)}, got {describe(right.shape, right.dtype)}"
@@ -174,7 +175,7 @@ def _compare_arrays(
     mismatches = []
     if mismatch_count := int(np.asarray(count)):
         left, right = np.asarray(expected), np.asarray(actual)
-        for flat in np.flatnonzero(wrong._host_view())[:_LISTED]:
+        for flat in np.flatnonzero(np.asarray(wrong))[:_LISTED]:
             index = tuple(map(int, np.unravel_index(flat, shape)))
             mismatches.append(Mismatch(index, left[index], right[index], path))
     return Comparison(float(np.asarray(error)), mismatch_count, mismatches, size, limit)

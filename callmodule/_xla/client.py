@@ -98,6 +98,7 @@ class Devices:
         self.host_memory = host_memory
         """Whether buffers are plain memory of this process."""
         self._list = _jax.DeviceList(self.all)
+        self._flags_at_start = _flags()
         self.whole = Placement("", _jax.GSPMDSharding(self._list, xla_client.HloSharding.replicate()))
 
     def first(self) -> "Devices":
@@ -110,7 +111,9 @@ class Devices:
         """All that decides whether an executable compiled elsewhere runs here."""
         devices = [(device.id, device.device_kind) for device in self.all]
         processor = _processor() if self.platform == "cpu" else None
-        flags = [os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
+        # XLA reads XLA_FLAGS once, perhaps for jax and long ago, so only its options tell what it compiles with.
+        # A plugin reads the variables itself, when it starts or later.
+        flags = [self._options(shardy=False).SerializeAsString().hex(), self._flags_at_start, _flags()]
         return [JAXLIB_VERSION, self.platform, self.client.platform_version, devices, processor, flags]
 
     def memory_limit(self) -> int | None:
@@ -208,6 +211,10 @@ class Devices:
         if bits < 8:  # XLA packs these, lowest bits first; NumPy gives each a byte.
             raw = ((raw[:, None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)).reshape(-1)[:count]
         return raw.view(aval.dtype).reshape(aval.shape)
+
+
+def _flags() -> list[str]:
+    return [os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
 
 
 def _tile(shape: Sequence[int], tile: Sequence[tuple[int, int]]) -> tuple[slice, ...]:

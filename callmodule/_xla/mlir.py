@@ -13,10 +13,15 @@ from jaxlib.mlir._mlir_libs import _chlo, _jax_mlir_ext, _mlirHlo, _stablehlo
 # Not its extension `_sdy`: importing that first leaves this module half empty, which breaks a later `import jax`.
 from jaxlib.mlir.dialects import sdy
 
-__all__ = ["ir"]
+from callmodule.errors import CallModuleError
+
+__all__ = ["ir", "sdy", "stablehlo"]
+
+stablehlo = _stablehlo
 
 Failure = (ir.MLIRError, ValueError, RuntimeError)
 """What these calls raise for a bad module."""
+NOT_UTF8 = "a name or a message in the module is not UTF-8, so the file is damaged; download or export it again"
 
 
 @contextlib.contextmanager
@@ -35,8 +40,17 @@ def context() -> Iterator[Any]:
     try:
         with fresh, ir.Location.unknown():
             yield fresh
+    except (RuntimeError, UnicodeDecodeError) as error:
+        if not _is_bad_text(error):
+            raise
+        raise CallModuleError(NOT_UTF8) from None
     finally:
         fresh.modules.clear()
+
+
+def _is_bad_text(error: Exception) -> bool:
+    """Whether the bindings failed to make a `str`. MLIR's strings are bytes, so any read of one may."""
+    return isinstance(error, UnicodeDecodeError) or "conversion error" in str(error)
 
 
 def kept(module: Any) -> Any:
@@ -56,7 +70,10 @@ def diagnostics() -> Iterator[list[tuple[Any, str]]]:
 
     def keep(diagnostic: Any) -> bool:
         if diagnostic.severity == ir.DiagnosticSeverity.ERROR:
-            found.append((diagnostic.location, diagnostic.message))
+            try:
+                found.append((diagnostic.location, diagnostic.message))
+            except (RuntimeError, UnicodeDecodeError):
+                found.append((None, "a name is not UTF-8"))
         return True
 
     with ir.Context.current.attach_diagnostic_handler(keep):

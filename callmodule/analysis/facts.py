@@ -8,10 +8,15 @@ from callmodule import ir
 
 ROWS = "#rows"
 """The symbol for the variable that is followed."""
+OPAQUE = "#value"
+"""The start of the symbol for a free integer that may hold anything. Any other symbol is the size of an axis."""
 
 
 class Term(NamedTuple):
-    """An integer that is a product: a number, times some symbols."""
+    """An integer that is a product: a number, times some symbols.
+
+    With no symbols it is exact. With symbols, a value equals it only up to the wrapping of the value's type.
+    """
 
     factor: int
     symbols: tuple[str, ...] = ()
@@ -82,18 +87,30 @@ def combine(op: ir.Op, operands: Sequence[Element], unknown: Term) -> Element:
     is_constant = len(numbers) == len(operands)
     if name == "select" and first is not None and not first.symbols:
         return operands[1] if first.factor else last
-    if name == "convert" and str(op.result.type.element_type) in ("i32", "i64"):
-        return first
+    if name == "convert" and first is not None and (converted := _converted(op, first)) is not None:
+        return converted
     if name == "clamp" and first is not None and first == last:
         return first
     if name == "compare" and is_constant:
         return Term(int(getattr(operator, ir.comparison(op).lower())(*numbers)))
-    # Narrower types could wrap around, and real sizes fit these.
     if str(op.result.type.element_type) in ("i32", "i64") and first is not None and last is not None:
         result = _arithmetic(name, first, last, numbers if is_constant else None)
         if result is not None and abs(result.factor) < 2**31:
             return result
     return None if any(map(counts_rows, operands)) else unknown
+
+
+def _converted(op: ir.Op, term: Term) -> Term | None:
+    """None unless the conversion is known to keep the term."""
+    source, target = (str(value.type.element_type) for value in (op.operands[0], op.result))
+    if target not in ("i32", "i64"):
+        return None
+    if not term.symbols:
+        half = 2 ** (int(target[1:]) - 1)
+        return Term((term.factor + half) % (2 * half) - half)
+    # Narrowing only wraps. Widening would expose an earlier wrap, unless the value is a real size, which fits.
+    is_size = term.factor == 1 and len(term.symbols) == 1 and not term.symbols[0].startswith(OPAQUE)
+    return term if source in (target, "i64") or is_size else None
 
 
 def _arithmetic(name: str, first: Term, last: Term, numbers: list[int] | None) -> Term | None:

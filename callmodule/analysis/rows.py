@@ -104,6 +104,8 @@ class _Analysis:
             except Unproven as error:
                 results = [Mixed(f"{_label(op)} {error}")] * len(op.results)
             self._facts.update(zip(op.results, results, strict=True))
+            for value in (*op.operands, *op.results):
+                _insist(not _fixes_rows(value, self._facts[value]), f"{_label(op)} has a fixed size for the rows")
         return [self._facts[value] for value in end.operands]
 
     def _op(self, op: ir.Op, operands: list[Fact]) -> list[Fact]:
@@ -128,7 +130,7 @@ class _Analysis:
         return [rules.RULES[_operation(op)](rules.Site(op, operands, self._elements))] * count
 
     def _unknown(self) -> Term:
-        return Term(1, (f"#{next(self._symbols)}",))
+        return Term(1, (f"{facts.OPAQUE}{next(self._symbols)}",))
 
     def _elements(self, value: ir.Value) -> Sequence[Element]:
         fact, count = self._facts[value], ir.element_count(value.type)
@@ -194,6 +196,13 @@ class _Analysis:
         # Even with no result, a loop that padding could keep from ending is not safe.
         _insist(is_free(self._block(condition)[0]), "stablehlo.while has a trip count that depends on the rows")
         return carried
+
+
+def _fixes_rows(value: ir.Value, fact: Fact) -> bool:
+    """Whether the value's type allows only one number of rows."""
+    if not isinstance(fact, Rows) or (shape := ir.shape_of(value.type)) is None:
+        return False
+    return shape[fact.axis] != dims.UNKNOWN
 
 
 def _picked(op: ir.Op, parts: Sequence[Sequence[Element]]) -> Sequence[Element] | None:

@@ -25,7 +25,7 @@ def command(paths: tuple[Path, ...], tolerance: float | None, device: str | None
     for path in [file for given in paths for file in sorted(given.glob("*.mlir")) or [given]]:
         report: dict[str, Any] = {"file": str(path), "checks": [], "error": None}
         try:
-            outcomes = run_checks(path, device, tolerance)
+            outcomes = run_checks(options.source(path), device, tolerance)
             report["checks"] = [{"check": name, **as_report(comparison)} for name, comparison in outcomes]
             problems = [f"{name}: {comparison}" for name, comparison in outcomes if not comparison]
         except CallModuleError as error:

@@ -46,8 +46,10 @@ def command(first: Path, second: Path, words: tuple[str, ...], read: dict[str, A
             sides = [next(iter(side.values())) if isinstance(side, dict) and len(side) == 1 else side for side in sides]
         comparison = compare(*sides, **limits, device=flags["device"])
     else:
-        expected = load(first, device=flags["device"], **read)
-        actual = load(second, device=flags["device_b"] or flags["device"], **({} if flags["plain_b"] else read))
+        expected = load(options.source(first), device=flags["device"], **read)
+        actual = load(
+            options.source(second), device=flags["device_b"] or flags["device"], **({} if flags["plain_b"] else read)
+        )
         comparison = compare(*_run_both(expected, actual, words, flags), **limits)
     if flags["as_json"]:
         output.say_json(as_report(comparison))

@@ -19,7 +19,7 @@ def command(path: Path, target_version: str, target: Path) -> None:
 
     Run it where jaxlib is new enough to read the model. If an op has no older form, it is named.
     """
-    source = Source(path)
+    source = Source(options.source(path))
     if source.is_folder:
         raise CallModuleError(f"{path} is a SavedModel; only an artifact or a jax.export file can be converted")
     output.write_module(target, convert(source.content(), target_version), is_text=False)

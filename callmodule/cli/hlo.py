@@ -48,7 +48,7 @@ def command(
       callmodule hlo sort.hlo --add descending.hlo --replace less=greater -o sorted.hlo
       callmodule hlo module.hlo.pb --format dot
     """
-    module = hlo.Module.load(path)
+    module = hlo.Module.load(options.source(path))
     for other in flags["add"]:
         module.add(hlo.Module.load(other).entry)
     for name in flags["clones"]:

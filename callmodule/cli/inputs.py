@@ -13,7 +13,7 @@ from callmodule import array_files, dims, dtypes, samples, signature
 from callmodule.dtypes import Array
 from callmodule.errors import ArgumentError, listed
 from callmodule.model import Model
-from callmodule.runtime import arrays
+from callmodule.runtime.arguments import conform
 from callmodule.signature import Spec
 
 
@@ -95,7 +95,7 @@ def complete(
 ) -> list[Array]:
     """All the model's inputs: those given, and random ones that agree with them and with `sizes`."""
     specs, engine = model.inputs, model._engine
-    fixed = {at: np.asarray(arrays.conform(value, specs[at])) for at, value in given.items()}
+    fixed = {at: np.asarray(conform(value, specs[at])) for at, value in given.items()}
     known = model._known_sizes() | signature.solve([specs[at] for at in fixed], [a.shape for a in fixed.values()])
     for name in known.keys() & sizes.keys():
         if known[name] != sizes[name]:

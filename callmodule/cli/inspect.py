@@ -15,7 +15,7 @@ from callmodule.signature import Spec
 @options.as_json
 def command(path: Path, device: str | None, read: dict[str, Any], as_json: bool) -> None:
     """Describe a model, and say whether this machine can run it."""
-    report = inspection.report(loading.uncached(path, **read), device)
+    report = inspection.report(loading.uncached(options.source(path), **read), device)
     if as_json:
         output.say_json(report)
         return

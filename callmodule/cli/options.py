@@ -2,6 +2,7 @@
 
 import functools
 import re
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -86,3 +87,8 @@ def reading(command: Command) -> Command:
     for option in reversed(_READING):
         wrapper = option(wrapper)
     return wrapper
+
+
+def source(path: Path) -> Path | bytes:
+    """What to load for a model's path on the command line, where `-` is standard input."""
+    return sys.stdin.buffer.read() if str(path) == "-" else path

@@ -46,7 +46,7 @@ def command(path: Path, words: tuple[str, ...], target: Path | None, read: dict[
     """Run a model once, and summarise its results.
 
     An INPUT is a .npy, .npz or .safetensors file, or a literal such as 3 or '[[1,2],[3,4]]'. Inputs go by position,
-    or by name as NAME=INPUT; `callmodule inspect` shows the names.
+    or by name as NAME=INPUT; `callmodule inspect` shows the names. MODEL or one INPUT can be - for standard input.
 
     \b
       callmodule run encoder.jaxexport ids.npy mask=mask.npy -o out.npz
@@ -59,7 +59,11 @@ def command(path: Path, words: tuple[str, ...], target: Path | None, read: dict[
         start = time.perf_counter()
         with output.progress("loading"):
             model = load(
-                path, device=flags["device"], cluster=cluster, cache_dir=False if flags["no_cache"] else None, **read
+                options.source(path),
+                device=flags["device"],
+                cluster=cluster,
+                cache_dir=False if flags["no_cache"] else None,
+                **read,
             )
             if flags["weights"]:
                 model = model.bind(inputs.weights(model.inputs, flags["weights"]))
@@ -83,6 +87,8 @@ def command(path: Path, words: tuple[str, ...], target: Path | None, read: dict[
 
 def _check_usage(words: list[str], target: Path | None, flags: dict[str, Any]) -> None:
     # Unknown options are let through, so that a literal can be negative.
+    if sum(word == "-" or word.endswith("=-") for word in words) > 1:
+        raise click.UsageError("only one file can come from standard input")
     for word in words:
         if word.startswith("-") and word[1:2] not in "0123456789." and word not in ("-inf", "-Infinity"):
             raise click.NoSuchOption(word)

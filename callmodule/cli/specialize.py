@@ -48,7 +48,7 @@ def command(path: Path, target: Path | None, weights_out: Path | None, read: dic
     \b
       callmodule specialize encoder.jaxexport --dim b=1 --dim s=128 --platform tpu -o encoder.mlirbc
     """
-    program = loading.uncached(path, **read).program()
+    program = loading.uncached(options.source(path), **read).program()
     specs, platforms = program.inputs, program.platforms
     platform = flags["platform"] or ("cpu" if "cpu" in platforms or not platforms else platforms[0])
     form = flags["form"] or (_BY_SUFFIX.get(target.suffix, "artifact") if target and str(target) != "-" else "text")

@@ -8,6 +8,7 @@ from typing import Any
 
 from callmodule.errors import CallModuleError
 from callmodule.ir._handles import Op
+from callmodule.texts import printable
 
 _remarks: contextvars.ContextVar[list[tuple[int | None, str]] | None] = contextvars.ContextVar("remarks", default=None)
 
@@ -18,13 +19,29 @@ def line_of(location: Any) -> int | None:
     return int(found[1]) if found else None
 
 
+def source_of(location: Any) -> str:
+    """Where the exporter says that an op came from, as `file:line:column`. Empty if it does not say."""
+    for file, line, column in re.findall(r'"((?:[^"\\]|\\.)*)":(\d+):(\d+)', str(location)):
+        if file != "-":
+            return f"{printable(unescaped(file).decode(errors='backslashreplace'))}:{line}:{column}"
+    return ""
+
+
+def unescaped(text: str) -> bytes:
+    """MLIR prints a backslash twice, and any other special byte as a backslash and two hexadecimal digits."""
+    return re.sub(
+        rb"\\(\\|[0-9A-F]{2})", lambda found: b"\\" if found[1] == b"\\" else bytes([int(found[1], 16)]), text.encode()
+    )
+
+
 class ModuleError(CallModuleError):
     """A fault at one place in a module."""
 
     def __init__(self, message: str, location: Any = None) -> None:
         self.message = message
         self.line = line_of(location)
-        super().__init__(f"line {self.line}: {message}" if self.line else message)
+        place = f"line {self.line}" if self.line else source_of(location)
+        super().__init__(f"{place}: {message}" if place else message)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ModuleError, (str(self),)

@@ -1,11 +1,12 @@
 """Finding and making functions, and editing their signatures."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from callmodule._xla.mlir import ir as mlir
 from callmodule.ir._building import create
-from callmodule.ir._diagnostics import ModuleError
+from callmodule.ir._diagnostics import ModuleError, unescaped
 from callmodule.ir._handles import Module, Op, Type, Value
 from callmodule.ir._operations import blocks, body, ops, terminator, text
 
@@ -61,6 +62,9 @@ def update_type(function: Op) -> None:
 def boundary_attributes(function: Op, side: str) -> list[dict[str, Any]]:
     """The attributes of each argument (`side` is "arg") or each result ("res")."""
     if f"{side}_attrs" in function.attributes:
+        # The bindings abort on a name that is not UTF-8. Decoding it here raises instead.
+        for name in re.findall(r'(?:\{|, )"([^"]*)"', str(function.attributes[f"{side}_attrs"])):
+            unescaped(name).decode()
         return [{named.name: named.attr for named in entry} for entry in function.attributes[f"{side}_attrs"]]
     type_ = function.attributes["function_type"].value
     return [{} for _ in (type_.inputs if side == "arg" else type_.results)]

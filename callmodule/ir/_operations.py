@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from callmodule._xla.mlir import ir as mlir
+from callmodule._xla.mlir import sdy, stablehlo
+from callmodule.ir._diagnostics import ModuleError
 from callmodule.ir._handles import Block, Module, Op, Value
 
 CONSTANT = "stablehlo.constant"
@@ -98,7 +100,10 @@ def text(op: Op, attribute: str) -> str:
 
 
 def integer(op: Op, attribute: str) -> int:
-    return int(op.attributes[attribute].value)
+    value = op.attributes[attribute]
+    if not isinstance(value, mlir.IntegerAttr | mlir.BoolAttr):
+        raise ModuleError(f"the attribute {attribute} must be an integer, so the module is damaged", op.location)
+    return int(value.value)
 
 
 def integers(op: Op, attribute: str) -> list[int]:
@@ -153,3 +158,13 @@ def uses_shardy(module: Module) -> bool:
 def comparison(op: Op) -> str:
     """The direction of a `compare`, such as `LT`."""
     return str(op.attributes["comparison_direction"])[-3:-1]
+
+
+def channel(op: Op) -> int:
+    """The number of a collective's channel."""
+    return int(stablehlo.ChannelHandle(op.attributes["channel_handle"]).handle)
+
+
+def mesh_axes(mesh: Op) -> list[int]:
+    """The size of each axis of an `sdy.mesh`."""
+    return [sdy.MeshAxisAttr(axis).size for axis in sdy.MeshAttr(mesh.attributes["mesh"]).axes]

@@ -27,6 +27,7 @@ from callmodule.passes.isolate_assertions import IsolateAssertions
 from callmodule.passes.lift_weights import LiftWeights
 from callmodule.passes.pad_convolutions import PadConvolutions
 from callmodule.passes.refine_shapes import RefineShapes
+from callmodule.passes.refuse_unsupported import RefuseUnsupported
 from callmodule.passes.reset_boundary import ResetBoundary
 from callmodule.passes.upgrade_kernels import UpgradeKernels
 from callmodule.passes.validate import Validate
@@ -35,8 +36,16 @@ PASSES: dict[str, Any] = {
     kind.name: kind
     for kind in (
         *(Validate, InlineResources, BindPlatform, BindDimensions, InlineCalls, FlattenSignature, ForwardInvariants),
-        *(FoldBranches, DropAssertions, DropShardings, ResetBoundary, UpgradeKernels, IfConversion, LiftWeights),
-        *(IsolateAssertions, FreezeArguments, RefineShapes, PadConvolutions, ExposeChecks),
+        *(FoldBranches, DropAssertions, DropShardings, ResetBoundary, UpgradeKernels, IfConversion),
+        *(
+            RefuseUnsupported,
+            LiftWeights,
+            IsolateAssertions,
+            FreezeArguments,
+            RefineShapes,
+            PadConvolutions,
+            ExposeChecks,
+        ),
     )
 }
 """In the order that the runtime applies them."""

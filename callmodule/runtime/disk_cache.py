@@ -26,10 +26,28 @@ from callmodule.errors import CallModuleError
 
 CacheDir: TypeAlias = str | os.PathLike[str] | Literal[False] | None
 DEFAULT_SIZE = 8 << 30
-_FORMAT = 1
 _PREFIX = struct.Struct("<16sQ")
 _ENTRY = re.compile(r"([a-z]+)-[0-9a-f]{32}\.entry")
 _ABANDONED_AFTER = 3600
+
+
+def _digest_of_code() -> str | None:
+    """It names the package's code, so that no entry outlives a fix. None where the files cannot be read."""
+    root, state = os.path.dirname(os.path.dirname(__file__)), xxhash.xxh3_128()
+    paths = []
+    for folder, inner, names in os.walk(root):
+        inner[:] = [name for name in inner if name != "__pycache__"]
+        paths += [os.path.join(folder, name) for name in names if name.endswith((".py", ".pyc"))]
+    try:
+        for path in sorted(paths):
+            with open(path, "rb", buffering=0) as file:
+                state.update(path[len(root) :].encode() + xxhash.xxh3_128_digest(file.read()))
+    except OSError:
+        return None
+    return state.hexdigest() if paths else None
+
+
+_CODE = _digest_of_code()
 
 
 class Entry(NamedTuple):
@@ -48,7 +66,7 @@ class Stored(NamedTuple):
 
 class DiskCache:
     def __init__(self, folder: CacheDir = None, max_bytes: int | None = None) -> None:
-        self.folder = _choose_folder(folder)
+        self.folder = _choose_folder(folder) if _CODE else None
         self.max_bytes = _choose_size(max_bytes)
         self._room = 0
         """How much may be written before the folder is measured again."""
@@ -138,7 +156,7 @@ def _read(file: Any, size: int) -> Array:
 
 
 def _name(kind: str, key: Any) -> str:
-    return f"{kind}-{xxhash.xxh3_128_hexdigest(json.dumps([_FORMAT, __version__, JAXLIB_VERSION, key]).encode())}.entry"
+    return f"{kind}-{xxhash.xxh3_128_hexdigest(json.dumps([_CODE, __version__, JAXLIB_VERSION, key]).encode())}.entry"
 
 
 def _checksum(name: str, pieces: Sequence[bytes | memoryview]) -> bytes:

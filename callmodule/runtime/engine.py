@@ -1,7 +1,6 @@
 """A program on its devices: the weights, and an executable for each set of shapes."""
 
 import contextlib
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from callmodule._xla import client
 from callmodule._xla.client import Devices
 from callmodule.errors import ArgumentError, NotCompiledError
 from callmodule.program import Verdict
-from callmodule.runtime import kernels
+from callmodule.runtime import background, kernels
 from callmodule.runtime.artifact import Artifact
 from callmodule.runtime.background import Background
 from callmodule.runtime.executable import Executable, Parameter
@@ -65,18 +64,17 @@ class Engine:
             sizes.append((position, tuple(np.asarray(arguments[position]).reshape(-1).tolist())))
         return Request(tuple(map(signature.shape_of, arguments)), tuple(sizes), donated)
 
-    def compile_all(self, requests: Iterable[Request]) -> None:
+    def compile_all(self, requests: Iterable[Request], pin: bool) -> None:
+        """In parallel. With `pin`, the executables stay in memory for as long as the engine lives."""
         unique = list(dict.fromkeys(requests))
         if len(unique) > self.max_executables:
             raise ArgumentError(
                 f"{len(unique)} sets of shapes would not stay in memory; load the model with a larger "
                 f"max_executables than {self.max_executables}"
             )
-        pending, count = iter(unique), min(len(unique), os.cpu_count() or 1)
-        workers = [Background(lambda: list(map(self.executable, pending))) for _ in range(count)]
-        with contextlib.ExitStack() as joins:
-            for worker in workers:
-                joins.callback(worker.result)
+        if pin:
+            self.memory.pin(unique)
+        background.for_each(self.executable, unique)
 
     def row_verdicts(self) -> dict[str, Verdict]:
         """For each dimension variable, whether its rows are proved independent."""
@@ -164,6 +162,7 @@ class Engine:
         return executable
 
     def _assemble(self, request: Request, loaded: Any, results: list[ArrayType], size: int) -> Executable:
+        inputs = self.description.signature.inputs
         passed = [at for at in self.description.signature.kept if at not in self.size_inputs]
-        parameters = [Parameter(at, at in request.donated) for at in passed]
+        parameters = [Parameter(at, (request.shapes[at], inputs[at].dtype), at in request.donated) for at in passed]
         return Executable(self.devices, loaded, parameters, self._weights.result(), results, size, request.shapes)

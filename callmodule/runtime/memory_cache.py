@@ -3,8 +3,8 @@
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple
 
 from callmodule.runtime.executable import Executable
 
@@ -12,7 +12,7 @@ DEFAULT_COUNT = 128
 PROCESS_BYTES = 48 << 20
 """For all models together. Each kernel takes up to three memory mappings, and Linux allows a process about 65,000."""
 
-clock = itertools.count(1)
+_clock = itertools.count(1)
 """Its next number marks an executable as just used, with no lock."""
 _lock = threading.Lock()
 _caches: "weakref.WeakSet[MemoryCache]" = weakref.WeakSet()
@@ -23,6 +23,7 @@ class MemoryCache:
         self.hits = 0
         self._max_count = max_count
         self._entries: dict[Hashable, Executable] = {}
+        self._pinned: set[Hashable] = set()
         self._building: dict[Hashable, threading.Lock] = {}
         with _lock:
             _caches.add(self)
@@ -49,28 +50,49 @@ class MemoryCache:
         self.touch(found)
         return found
 
+    def pin(self, keys: Iterable[Hashable]) -> None:
+        """The executables for `keys`, now or once they are built, are never evicted and count against no bound."""
+        with _lock:
+            self._pinned.update(keys)
+
     def touch(self, executable: Executable) -> None:
         self.hits += 1
-        executable.last_used = next(clock)
+        executable.last_used = next(_clock)
 
     def items(self) -> list[tuple[Any, Executable]]:
         with _lock:
             return list(self._entries.items())
 
     def _add(self, key: Hashable, executable: Executable) -> Executable:
-        executable.last_used = next(clock)
+        executable.last_used = next(_clock)
         with _lock:
             self._entries[key] = executable
-            while len(self._entries) > self._max_count:
-                _evict([self])
-            caches = list(_caches)
-            excess = sum(entry.size for cache in caches for entry in cache._entries.values()) - PROCESS_BYTES
-            while excess > 0 and sum(map(len, caches)) > 1:
-                excess -= _evict(caches).size
+            while len(own := _evictable([self])) > self._max_count:
+                _evict(own)
+            everywhere = _evictable(_caches)
+            excess = sum(entry.executable.size for entry in everywhere) - PROCESS_BYTES
+            while excess > 0 and len(everywhere) > 1:
+                excess -= _evict(everywhere).size
         return executable
 
 
-def _evict(caches: list[MemoryCache]) -> Executable:
-    entries = [(cache, key) for cache in caches for key in cache._entries]
-    cache, key = min(entries, key=lambda entry: entry[0]._entries[entry[1]].last_used)
-    return cache._entries.pop(key)
+class _Entry(NamedTuple):
+    cache: MemoryCache
+    key: Hashable
+    executable: Executable
+
+
+def _evictable(caches: Iterable[MemoryCache]) -> list[_Entry]:
+    return [
+        _Entry(cache, key, executable)
+        for cache in caches
+        for key, executable in cache._entries.items()
+        if key not in cache._pinned
+    ]
+
+
+def _evict(entries: list[_Entry]) -> Executable:
+    """Drop the least recently used of `entries`, from the list and from its cache."""
+    oldest = min(entries, key=lambda entry: entry.executable.last_used)
+    entries.remove(oldest)
+    return oldest.cache._entries.pop(oldest.key)

@@ -43,7 +43,8 @@ def compute_weights(lifted: Lifted, devices: Devices) -> list[Array]:
 
 def executable_for(module: ir.Module, devices: Devices) -> Executable:
     """Compile a static module as it is."""
-    parameters = [Parameter(position) for position in range(len(ir.body(ir.main(module)).arguments))]
+    types = ir.body(ir.main(module)).arguments.types
+    parameters = [Parameter(at, (tuple(type_.shape), ir.dtype_of(type_))) for at, type_ in enumerate(types)]
     loaded, results = _compile(module, devices, shardy=False)
     return Executable(devices, loaded, parameters, [], results)
 

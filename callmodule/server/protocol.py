@@ -12,7 +12,7 @@ import orjson
 from callmodule import dtypes
 from callmodule.dtypes import Array, DType
 from callmodule.errors import ArgumentError, CallModuleError, listed
-from callmodule.runtime import arrays
+from callmodule.runtime.arguments import conform, rounded
 from callmodule.server.settings import Refusal
 from callmodule.signature import Spec
 
@@ -72,7 +72,7 @@ def decode(body: bytes, header_length: str | None, inputs: Sequence[Spec], outpu
         if name in given:
             raise ArgumentError(f"the input {name} is given twice")
         array, binary = _tensor(entry, binary)
-        given[name] = np.asarray(arrays.conform(array, specs[name]))
+        given[name] = np.asarray(conform(array, specs[name]))
     if missing := [spec for spec in inputs if spec.name not in given]:
         raise ArgumentError(f"the request lacks the inputs: {listed(missing)}")
     if len(binary):
@@ -150,8 +150,9 @@ def _from_json(data: list[Any], name: str, shape: list[int], dtype: DType) -> Ar
     if len(level) != math.prod(shape) or (level is not data and level and _nesting(data) != shape):
         raise ArgumentError(f"the data of {name} has the shape {_nesting(data)[:32]}, which does not fill {shape}")
     try:
-        with np.errstate(over="ignore"):
-            return np.array(level, np.float64 if dtypes.is_float(dtype) else dtype).astype(dtype).reshape(shape)
+        if dtypes.is_float(dtype):
+            return rounded(np.array(level, np.float64), dtype, name).reshape(shape)
+        return np.array(level, dtype).reshape(shape)
     except OverflowError:
         raise ArgumentError(f"the data of {name} holds a number that does not fit {_DATATYPES[dtype]}") from None
 

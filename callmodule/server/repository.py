@@ -106,7 +106,7 @@ class Served:
         )
         padding = {name: value for name, value in settings.padding.items() if signature.has(plain.inputs, name)}
         buckets = Buckets(engine, sizes, padding)
-        model = Model(engine, buckets=buckets)
+        model = Model(engine, settings.max_compiles > 0, buckets)
         self._warm_up(model, buckets)
         scheduler = Scheduler(self.name, buckets, settings, self._metrics)
         facts = {

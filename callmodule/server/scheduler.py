@@ -73,6 +73,7 @@ class Scheduler:
         if self._buckets.needs_check(plan):
             await asyncio.gather(*(asyncio.shield(self._compile(request)) for request in (plan.exact, plan.padded)))
             await _in(self._compilers, self._buckets.check, plan, arguments)
+        plan = self._buckets.trusted(plan, arguments)
         executable = self._buckets.ready_for(plan)
         if executable is None:
             executable = await asyncio.shield(self._compile(plan.padded))
