@@ -3,16 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from callmodule._version import __version__
+from callmodule._core.version import __version__
 from callmodule.errors import CallModuleError
 
 if TYPE_CHECKING:
-    from callmodule._compare import compare
-    from callmodule.loading import load, register_kernel, to_device
-    from callmodule.model import Model
-    from callmodule.program import Cluster, Program
-    from callmodule.runtime.arrays import DeviceArray
-    from callmodule.xla_call_module import call_module
+    from callmodule._api.compare import compare
+    from callmodule._api.loading import load, register_kernel, to_device
+    from callmodule._api.model import Model
+    from callmodule._api.program import Program
+    from callmodule._api.xla_call_module import call_module
+    from callmodule._core.program import Cluster
+    from callmodule._runtime.arrays import DeviceArray
 
 __all__ = [
     "CallModuleError",
@@ -30,15 +31,15 @@ __all__ = [
 
 # Each name is imported at its first use, so that `--help` and the pytest plugin do not wait for jaxlib.
 _HOMES = {
-    "Cluster": "program",
-    "DeviceArray": "runtime.arrays",
-    "Model": "model",
-    "Program": "program",
-    "call_module": "xla_call_module",
-    "compare": "_compare",
-    "load": "loading",
-    "register_kernel": "loading",
-    "to_device": "loading",
+    "Cluster": "_core.program",
+    "DeviceArray": "_runtime.arrays",
+    "Model": "_api.model",
+    "Program": "_api.program",
+    "call_module": "_api.xla_call_module",
+    "compare": "_api.compare",
+    "load": "_api.loading",
+    "register_kernel": "_api.loading",
+    "to_device": "_api.loading",
 }
 
 

@@ -1,3 +1,3 @@
-from callmodule.cli import main
+from callmodule._cli import main
 
 main()

@@ -19,7 +19,9 @@ exec(PRELUDES[sys.argv[1]])
 import numpy as np  # noqa: E402
 
 import callmodule  # noqa: E402
-from callmodule import dtypes  # noqa: E402
+from callmodule._core import dtypes  # noqa: E402
+from callmodule._runtime.batching.merging import Merger  # noqa: E402
+from callmodule._runtime.batching.padding import Call  # noqa: E402
 
 FOLDER = Path(sys.argv[2])
 # By rank: the module's sizes, and the shapes to call it with. The last has more rows than a small call.
@@ -80,14 +82,14 @@ def in_this_process(data, shapes, dtype):
         given = arguments(shape, dtype)
         check("padded call", given, padded(*given))
     if shapes[0]:
-        merged(padded._buckets, [arguments((rows, *shapes[0][1:]), dtype) for rows in (1, 2)], shapes[0])
+        merged(padded._runner.mode.buckets, [arguments((rows, *shapes[0][1:]), dtype) for rows in (1, 2)], shapes[0])
 
 
 def merged(buckets, calls, shape):
-    plans = [buckets.plan(buckets.engine.request(given)) for given in calls]
-    bucket = buckets.plan(buckets.engine.request([shape] * 3)).padded
+    plans = [buckets.planner.plan(buckets.engine.request(given)) for given in calls]
+    bucket = buckets.planner.plan(buckets.engine.request([shape] * 3)).padded
     assert bucket.shapes[0][0] == 4
-    outcomes = buckets.run(buckets.engine.executable(bucket), list(zip(plans, calls, strict=True)), "?")
+    outcomes = Merger(buckets).run(buckets.engine.executable(bucket), list(map(Call, plans, calls)))
     for given, results in zip(calls, outcomes, strict=True):
         check("merged call", given, results)
 

@@ -11,7 +11,9 @@ import safetensors.numpy
 from helpers import NEGATE, ROOT, cli, exported, python, refused
 
 import callmodule
-from callmodule import convert, limits, nesting
+from callmodule._core import limits
+from callmodule._formats import convert
+from callmodule._ir import nesting
 from callmodule._xla import mlir
 
 T = "tensor<f32>"

@@ -1,8 +1,10 @@
 """The memory and disk caches, warm-up, and many threads and processes."""
 
 import json
+import logging
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -15,8 +17,8 @@ import pytest
 from helpers import NEGATE, assert_close, cli, exported, normal, python, refused
 
 import callmodule
+from callmodule._runtime.stores import disk_cache, memory_cache
 from callmodule._xla import client
-from callmodule.runtime import disk_cache, memory_cache
 
 W = normal(64, 64)
 
@@ -81,7 +83,7 @@ def test_the_key_has_the_flags_that_xla_started_with(starter, tmp_path):
         data = sys.argv[1]
         {}
         print(callmodule.load(data)([float("nan")] * 2))"""
-    fast = os.environ | {"XLA_FLAGS": "--xla_cpu_enable_fast_math=true"}
+    fast = os.environ | {"XLA_FLAGS": "--xla_cpu_enable_fast_math=true --xla_cpu_fast_math_honor_nans=false"}
     python(code.format(f"{starter}; del os.environ['XLA_FLAGS']"), tmp_path / "model", env=fast)
     assert python(code.format(""), tmp_path / "model") == "[ True  True]"
 
@@ -159,6 +161,25 @@ def test_the_size_cap_drops_the_least_recently_used(cache):
     assert [bool(store.get("test", key)) for key in (1, 29, "too large")] == [False, True, False]
 
 
+def test_the_debug_log_tells_what_was_read_found_and_compiled(path, cache, caplog):
+    def logged(**options):
+        caplog.clear()
+        with caplog.at_level(logging.DEBUG, "callmodule"):
+            counters(path, **options)
+        return "\n".join(record.getMessage() for record in caplog.records if record.name == "callmodule")
+
+    cold = logged()
+    assert f"read {path}: jax.export" in cold and "miss for the executable: there is no entry" in cold
+    assert re.search(r"compiled the shapes \(2, 64\) for cpu in \d+\.\d+ s", cold)
+    warm = logged()
+    assert "disk cache hit for the executable" in warm and not re.search("^(read|compiled)", warm, re.MULTILINE)
+    next(cache.glob("executable-*")).chmod(0o666)
+    assert "miss for the executable: another user could have written" in logged()
+    next(cache.glob("executable-*")).write_bytes(bytes(99))
+    assert "is damaged: its checksum does not match" in logged()
+    assert "the cache is off" in logged(cache_dir=False)
+
+
 def test_info_and_clear(path, cache):
     counters(path)
     (cache / "notes.txt").write_text("mine")
@@ -173,7 +194,7 @@ def test_info_and_clear(path, cache):
 def test_four_processes_share_a_folder_while_some_are_killed(path, cache):
     code = """if True:
         import itertools, sys, numpy as np, callmodule
-        from callmodule.runtime.disk_cache import DiskCache
+        from callmodule._runtime.stores.disk_cache import DiskCache
         for rows in range(1, 13):
             model = callmodule.load(sys.argv[1])
             print(round(float(model(np.ones((rows, 64), "f4")).sum()) / rows, 1), flush=True)
@@ -212,7 +233,7 @@ def test_the_memory_cache_is_bounded_by_count_and_by_size(monkeypatch):
     model = callmodule.load(NEGATE, max_executables=3, cache_dir=False)
     for size in (1, 2, 3, 1, 4, 1, 2):
         model(normal(size))
-    assert (model.stats, len(model._ready)) == ((5, 0, 2, 3), 3)
+    assert (model.stats, len(model._runner._ready)) == ((5, 0, 2, 3), 3)
     monkeypatch.setattr(memory_cache, "PROCESS_BYTES", 1)
     other = callmodule.load(NEGATE)
     for size in (1, 2):

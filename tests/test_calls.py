@@ -12,7 +12,7 @@ from helpers import NEGATE, assert_close, exported, model_of, normal, python, re
 from jax import export
 
 import callmodule
-from callmodule import dtypes
+from callmodule._core import dtypes
 
 
 def test_public_names():
@@ -109,6 +109,8 @@ def test_a_key_is_taken_as_it_is_or_as_its_raw_data(kind):
         assert_close(result, jax.random.uniform(key, (3,)))
     with refused("arg0 has the wrong shape"):
         model(jax.random.split(key))
+    with refused(r"wrong dtype: expected key<.*, got key<urbg>"):
+        model(jax.random.key(7, impl="unsafe_rbg"))
 
 
 def test_a_scalar_integer_result_is_right_every_time():
@@ -158,7 +160,8 @@ MASKED = np.ma.array(np.float16([1, 2]), mask=[0, 1])
     ("dtype", "value", "message"),
     [
         ("float16", [np.float32([70000, 1])], r"arg0\[0\] has the wrong dtype: expected float16\[2\], got float32"),
-        ("float16", ([1, np.float32(2)],), r"arg0\[0\]\[1\] has the wrong dtype"),
+        ("float16", ([1, np.array(2, "f4")],), r"arg0\[0\]\[1\] has the wrong dtype"),
+        ("float16", [[1, np.float32(70000)]], "70000.0 does not fit"),
         ("float32", [jnp.ones(2, "int32")], "wrong dtype"),
         ("int32", [np.array([True, False]), np.int32([1, 2])], "got bool"),
         ("float16", [MASKED], r"arg0\[0\] is a masked array"),
@@ -184,6 +187,7 @@ def test_arrays_inside_lists_convert_as_they_do_alone():
     rows = [np.float64([0.5, np.inf]), (np.float32(2), 3), [np.nan, 3.4028235e38]]
     np.testing.assert_array_equal(floats(rows), np.float32(rows), strict=True)
     assert integers([np.uint64([1, 2]), np.int64([-3, 4])]).tolist() == [[1, 2], [-3, 4]]
+    assert floats([list(np.arange(2))]).tolist() == [[0, 1]]
     with refused("masked"):
         callmodule.to_device([MASKED])
 

@@ -18,8 +18,9 @@ import safetensors.numpy
 from click.testing import CliRunner
 from helpers import ENDLESS, NEGATE, assert_close, cli, command_line, exported, normal, spec
 
-from callmodule import CallModuleError, array_files
-from callmodule.cli import COMMANDS, commands
+from callmodule import CallModuleError
+from callmodule._cli import COMMANDS, commands
+from callmodule._formats import array_files
 
 W, X = normal(4, 100), normal(2, 4)
 

@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import callmodule
-from callmodule import compare, dtypes
-from callmodule._compare import comparators
+from callmodule import compare
+from callmodule._core import dtypes
+from callmodule._runtime.comparator import comparators
 from callmodule._xla.client import Devices
 
 FLOATS = [dtype for dtype in dtypes.BY_MLIR_NAME.values() if dtypes.is_float(dtype)]

@@ -71,7 +71,7 @@ def test_the_accelerators_path():
     check_accelerator("cuda", 1e-4)
     data = exported(by_platform, "b, 32", platforms=PLATFORMS)
     assert [callmodule.load(data, device=name).devices[0].id for name in ("cuda:1", "gpu")] == [1, 0]
-    assert callmodule.load(NEGATE, device="cpu")._engine.devices.platform == "cpu"
+    assert callmodule.load(NEGATE, device="cpu")._runner.engine.devices.platform == "cpu"
     with refused(r"needs 1 cuda device\(s\), starting at cuda:9; this machine has 4"):
         callmodule.load(data, device="cuda:9")
     eight = b"module attributes {mhlo.num_partitions = 8 : i32} { func.func @main() { return } }"

@@ -10,7 +10,8 @@ from helpers import assert_close, model_of, normal, refused
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from callmodule import CallModuleError, dims
+from callmodule import CallModuleError
+from callmodule._core import dims
 from callmodule.testing import check_export
 
 
@@ -77,7 +78,7 @@ def test_dimension_expressions_mean_what_python_says(text, a, b):
 def test_constraints_mean_what_jax_says(constraint):
     model = model_of(jnp.negative, "b", constraints=[constraint], buckets="auto")
     assert_close(model(normal(9)), -normal(9))
-    assert [dims.holds(constraint, {"b": size}) for size in (10, 11)] == [True, False]
+    assert [dims.constraint(constraint).holds({"b": size}) for size in (10, 11)] == [True, False]
     assert {"b": 10} in check_export(model, np.negative)
     with refused("constraint"):
         model(normal(11))

@@ -12,7 +12,8 @@ from helpers import assert_close, cli, normal, python, refused
 from jaxlib import _hlo
 
 import callmodule
-from callmodule.hlo import Module, _proto
+from callmodule._formats.hlo import schema
+from callmodule.hlo import Module
 
 SORT = """HloModule sorting
 less {
@@ -57,7 +58,7 @@ def names(computations):
 
 def wrapped(data):
     """`data` as the first field of a message."""
-    return _proto.MESSAGES["Dump"](inner=data).SerializeToString()
+    return schema.MESSAGES["Dump"](inner=data).SerializeToString()
 
 
 def test_every_form_loads():
@@ -195,7 +196,7 @@ def test_lookalikes_in_strings_are_not_refused():
 
 def test_a_total_order_survives_between_releases():
     text = GREATER.replace("s32", "f32").replace("greater-than", "less-than")
-    proto = _proto.find_module(Module.parse(text).to_proto())[0]
+    proto = schema.find_module(Module.parse(text).to_proto())[0]
     proto.computations[0].instructions[2].comparison_order = "TOTAL"
     assert callmodule.load(proto.SerializeToString())(-0.0, 0.0)
 
@@ -275,7 +276,7 @@ def test_replacing():
 
 
 def test_the_proto_round_trip_keeps_sparse_ids_and_the_schedule():
-    proto = _proto.find_module(Module.parse(SORT.replace("sorting", "sorting, is_scheduled=true")).to_proto())[0]
+    proto = schema.find_module(Module.parse(SORT.replace("sorting", "sorting, is_scheduled=true")).to_proto())[0]
 
     def sparse(ids):
         return [((id_ >> 32) * 50 + 7) << 32 | (id_ & 0xFFFFFFFF) * 3 for id_ in ids]
@@ -300,7 +301,7 @@ def test_the_proto_round_trip_keeps_sparse_ids_and_the_schedule():
 def test_printing():
     module = Module.parse(f"HloModule m\nENTRY e {{ ROOT k = s32[12] constant({{{str(list(range(12)))[1:-1]}}}) }}")
     assert "10, 11}" in module.to_text() and "{...}" in module.to_text(large_constants=False)
-    proto = _proto.find_module(Module.parse(SORT).to_proto())[0]
+    proto = schema.find_module(Module.parse(SORT).to_proto())[0]
     proto.computations[0].name = 'x"]; evil [label="\\\x1b'
     graph = Module.from_proto(proto.SerializeToString()).to_graphviz()
     outside_strings = re.sub(r'"(?:[^"\\]|\\.)*"', "", graph)

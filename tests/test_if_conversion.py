@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import callmodule
-from callmodule import ir, parsing
+from callmodule import _ir as ir
+from callmodule._compiler.passes.if_conversion import IfConversion
+from callmodule._ir import parsing
 from callmodule._xla import mlir
-from callmodule.passes.if_conversion import IfConversion
 
 S, V, B = "tensor<i32>", "tensor<6xi32>", "tensor<i1>"
 PAIR, SHORT = f"tuple<{S}, {S}>", "tensor<2xi32>"

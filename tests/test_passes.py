@@ -10,11 +10,11 @@ import pytest
 from helpers import ROOT, assert_close, refused, run_in_plain_jaxlib
 from jax._src.lib import lapack
 
-from callmodule import parsing
+from callmodule._compiler.passes import catalog
+from callmodule._compiler.passes.lift_weights import LiftWeights
+from callmodule._compiler.passes.refine_shapes import RefineShapes
+from callmodule._ir import parsing
 from callmodule._xla import mlir
-from callmodule.passes import catalog
-from callmodule.passes.lift_weights import LiftWeights
-from callmodule.passes.refine_shapes import RefineShapes
 
 X, Y = np.float32([1, 2]), np.float32([3, 4.5])
 W = np.float32([[1, 2], [3, 4]])

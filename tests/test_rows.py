@@ -11,7 +11,7 @@ from helpers import DATA, NEGATE, assert_close, exported, model_of, normal, pyth
 from jax import lax
 
 import callmodule
-from callmodule.runtime import preparing
+from callmodule._runtime import compiling
 
 W, TABLE, KERNEL = normal(4, 4) / 2, normal(9, 4), normal(3, 4, 4) / 3
 
@@ -79,16 +79,13 @@ MIXING = {
     "late in a loop": lambda x: lax.fori_loop(0, 3, lambda _, c: (c[1], c[2], c[2][::-1]), (x, x, x))[0],
     "branch on the size": lambda x: lax.cond(jnp.asarray(rows(x)) > 3, jnp.sin, jnp.cos, x),
     "slice at the size": lambda x: x + lax.dynamic_slice_in_dim(jnp.asarray(TABLE), rows(x) - 1, 1),
-    "size behind a wrapping convert": lambda x: (
-        x * jnp.where(jnp.asarray(2**31, "uint32").astype("int32") < 0, rows(x), 1)
-    ),
     "noise": lambda x: x + jax.random.normal(jax.random.key(0), x.shape),
     "size from a vector of sizes": lambda x: x + jnp.array(x.shape)[jnp.array([0])],
 }
 
 
 def obstacle(model):
-    return model._engine.row_verdicts()["b"].obstacle
+    return model._runner.engine.row_verdicts()["b"].obstacle
 
 
 @pytest.mark.parametrize("name", SAFE)
@@ -141,6 +138,10 @@ def scaled_by_rows_if(condition):
 
 
 WRAPPING = {
+    "an unsigned constant": """%unsigned = stablehlo.constant dense<2147483648> : tensor<ui32>
+      %signed = stablehlo.convert %unsigned : (tensor<ui32>) -> tensor<i32>
+      %a = stablehlo.convert %signed : (tensor<i32>) -> tensor<i64>
+      %c = stablehlo.constant dense<2147483648> : tensor<i64>""",
     "a constant": """%c = stablehlo.constant dense<4294967297> : tensor<i64>
       %narrow = stablehlo.convert %c : (tensor<i64>) -> tensor<i32>
       %a = stablehlo.convert %narrow : (tensor<i32>) -> tensor<i64>""",
@@ -196,8 +197,7 @@ def test_real_networks_are_accepted(name):
 
 
 def settle(model):
-    for task in list(model._buckets._compiling.values()):
-        task.result()
+    model._runner.mode.buckets.later.wait()
 
 
 def test_batches_1_to_64_take_7_compiles():
@@ -213,7 +213,7 @@ def test_batches_1_to_64_take_7_compiles():
 def test_buckets_respect_constraints_and_refuse_what_the_model_would():
     model = model_of(jnp.sin, "b", constraints=["b >= 3", "b <= 12", "mod(b, 3) == 0"], buckets="auto")
     model.warmup()
-    assert sorted(request.shapes for request, _ in model._engine.memory.items()) == [((3,),), ((6,),), ((12,),)]
+    assert sorted(request.shapes for request, _ in model._runner.engine.memory.items()) == [((3,),), ((6,),), ((12,),)]
     assert_close(model(normal(9)), np.sin(normal(9)))
     for size in (2, 5, 15):
         with refused("constraint"):
@@ -272,14 +272,14 @@ def test_a_bound_input_is_never_padded():
 
 
 def test_a_larger_bucket_serves_while_its_own_compiles(monkeypatch):
-    model, release, compile_for = model_of(jnp.sin, "b", buckets="auto"), threading.Event(), preparing.compile_for
+    model, release, compile_for = model_of(jnp.sin, "b", buckets="auto"), threading.Event(), compiling.compile_for
     model.warmup(b=16)
-    monkeypatch.setattr(preparing, "compile_for", lambda *arguments: release.wait(60) and compile_for(*arguments))
+    monkeypatch.setattr(compiling, "compile_for", lambda *arguments: release.wait(60) and compile_for(*arguments))
     assert_close(model(normal(3)), np.sin(normal(3)))
     assert model.stats.compiles == 1
     release.set()
     settle(model)
-    assert sorted(request.shapes for request, _ in model._engine.memory.items()) == [((4,),), ((16,),)]
+    assert sorted(request.shapes for request, _ in model._runner.engine.memory.items()) == [((4,),), ((16,),)]
 
 
 def test_calls_go_on_after_the_main_thread_has_returned():

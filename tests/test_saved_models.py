@@ -7,7 +7,7 @@ import pytest
 from helpers import DATA, assert_close, cli, python, refused
 
 import callmodule
-from callmodule import parsing
+from callmodule._ir import parsing
 from callmodule._xla import mlir
 
 MODELS = DATA / "saved_models"

@@ -15,6 +15,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import callmodule
+from callmodule._ir import parsing
+from callmodule._xla import mlir
 
 W, V = normal(32, 32), normal(16, 32)
 BY_ROWS = P("x", None)
@@ -51,7 +53,7 @@ def test_whole_arrays_go_in_and_come_out(layout):
         for rows in (4, 8):
             assert_close(model(normal(rows, 32)), np.tanh(normal(rows, 32) @ W))
         assert (len(model.devices), model.stats.compiles) == (4, compiles)
-    (weight,) = model._engine._weights.result()
+    (weight,) = model._runner.engine.weights.resident()
     assert [buffer.addressable_data(0).shape for buffer in weight._buffers.values()] == [(32, 16)]
     step, x = model.on_device(), normal(4, 32) / 9
     assert_close(np.asarray(step(step(x))), np.tanh(np.tanh(x @ W) @ W), 1e-3)
@@ -64,7 +66,7 @@ def test_shard_map_with_weights_inside():
 
     model, x = callmodule.load(on_mesh(function, "2*b, 32", P("x", "y"))), normal(6, 32)
     assert_close(model(x), (x[:, :16] + x[:, 16:]) @ V)
-    assert len(model._engine._weights.result()) == 1
+    assert len(model._runner.engine.weights.resident()) == 1
 
 
 @pytest.mark.usefixtures("partitioner")
@@ -86,8 +88,8 @@ def test_a_polymorphic_shard_map_with_a_sharded_result():
 def test_results_that_xla_leaves_spread_are_gathered(monkeypatch):
     """As in the exports of JAX 0.6 with Shardy, which cannot be told to replicate them."""
     monkeypatch.setattr(
-        "callmodule.passes.reset_boundary._whole",
-        lambda *_: {"mhlo.sharding": callmodule.ir.mlir.StringAttr.get("{devices=[2]1,0}")},
+        "callmodule._compiler.passes.reset_boundary._whole",
+        lambda *_: {"mhlo.sharding": callmodule._ir.mlir.StringAttr.get("{devices=[2]1,0}")},
     )
     model = callmodule.load(b"module attributes {mhlo.num_partitions = 2 : i32} {" + NEGATE + b"}")
     assert_close(np.asarray(model.on_device()(normal(6))), -normal(6))
@@ -134,6 +136,16 @@ CHANNEL = "channel_handle = #stablehlo.channel_handle<handle = 1, type = 0>"
 def test_a_collective_is_refused_if_its_peers_are_not_there(parts, message):
     with refused(f"stablehlo.{parts[0]} works across {message}"):
         callmodule.load(collective(*parts))([1, 2])
+
+
+@pytest.mark.parametrize("mesh", ["@mesh", '#stablehlo.mesh<axes=[#stablehlo.mesh_axis<name = "a", size = 2>]>'])
+def test_groups_that_are_the_axes_of_a_mesh(mesh):
+    if parsing.is_newer("1.22.0", mlir.newest_version()):
+        pytest.skip("this jaxlib has no such groups")
+    groups = f'#stablehlo.replica_group_mesh_axes<mesh = {mesh}, axes = [#stablehlo.axis_ref<name = "a">]>'
+    module = collective("all_reduce", f"replica_groups = {groups}")
+    with refused("works across 2 replicas"):
+        callmodule.load(module.replace(b"func.func", b'sdy.mesh @mesh = <["a"=2]>\n func.func'))
 
 
 def test_a_collective_of_one_runs():

@@ -9,9 +9,11 @@ from helpers import DATA, assert_close, cli, exported, normal, refused, run_in_p
 from jaxlib import _hlo, _jax
 
 import callmodule
-from callmodule import parsing
+from callmodule import _ir as ir
+from callmodule._compiler import pipeline
+from callmodule._formats.convert import convert
+from callmodule._ir import parsing
 from callmodule._xla import mlir
-from callmodule.convert import convert
 
 W, X = normal(32, 32), normal(3, 32)
 
@@ -61,6 +63,18 @@ def test_frozen_bound_and_dropped_inputs(path):
 def test_refusals(path, options, message):
     with refused(message):
         callmodule.load(path).specialize(**options)
+
+
+def test_the_roles_of_mains_parameters_stay_true_through_the_passes():
+    def function(unused, x, y):
+        return x @ W - y
+
+    model = callmodule.load(exported(function, "5", "3, 32", "32"))
+    with parsing.opened(model._runner.engine.prepared.module) as module:
+        assert ir.parameters(ir.main(module)) == [("input", 1), ("input", 2), ("weight", 0)]
+        pipeline.freeze(module, {("input", 1): X})
+        assert ir.parameters(ir.main(module)) == [("input", 2), ("weight", 0)]
+    assert b"callmodule" not in model.specialize(format="text").module
 
 
 def test_sizes_given_both_ways():

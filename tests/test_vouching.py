@@ -1,7 +1,6 @@
 """Padding a dimension on the user's word."""
 
 import re
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -20,29 +19,62 @@ def test_a_maximum_of_negative_integers_is_caught_at_the_first_call():
         model([-3, -2, -5])
 
 
-@pytest.mark.parametrize("start", ["warm-up", "a harmless call"])
+@pytest.mark.parametrize("start", ["warm-up", "a harmless call", "warm-up, and no compiles after it"])
 @pytest.mark.parametrize(
     ("function", "dtype", "padding", "values"),
     [
-        (np.max, "int32", 0, [-3, -2, -5]),
-        (np.max, "int8", -100, [-128, -101, -120]),
-        (np.min, "uint8", 9, [30, 20, 50]),
-        (np.max, "float32", 0, [-0.3, -0.2, -0.5]),
-        (np.min, "float16", 100, [300, 200, 500]),
-        (np.argmax, "int32", 0, [-3, -2, -5]),
+        (jnp.max, "int32", 0, [-3, -2, -5]),
+        (jnp.max, "int8", -100, [-128, -101, -120]),
+        (jnp.min, "uint8", 9, [30, 20, 50]),
+        (jnp.max, "float32", 0, [-0.3, -0.2, -0.5]),
+        (jnp.min, "float16", 100, [300, 200, 500]),
+        (jnp.argmax, "int32", 0, [-3, -2, -5]),
+        (lambda x: (x > 10).mean(), "float32", 0, [20, 40, 60]),
+        (jnp.sort, "float32", np.inf, [1, np.nan, 0]),
     ],
 )
-def test_data_beyond_the_padding_runs_exactly_if_it_must(function, dtype, padding, values, start):
-    model = model_of(lambda x: function(x), ("s", dtype), buckets={"s": [8]}, padding={0: padding})
-    model.warmup() if start == "warm-up" else model([1, 2, 3])
+def test_data_of_a_new_kind_is_checked_whenever_it_comes(function, dtype, padding, values, start):
+    options = {"buckets": {"s": [8]}, "padding": {0: padding}, "compile_on_call": "no compiles" not in start}
+    model = model_of(function, ("s", dtype), **options)
+    model([1, 2, 3]) if start == "a harmless call" else model.warmup()
     compiles = model.stats.compiles
-    assert (model([2, 5]), model.stats.compiles) == (function([2, 5]), compiles)
-    with pytest.warns(UserWarning, match="not padded.* when arg0 has values"):
-        assert model(values) == function(np.array(values, dtype))
-    # A call that fills a smaller bucket must not borrow the larger one either.
-    model = model_of(lambda x: function(x), ("s", dtype), buckets={"s": [3, 8]}, padding={0: padding})
+    assert_close(model([2, 5]), function(np.array([2, 5], dtype)))
+    assert model.stats.compiles == compiles
+    for _ in range(2):
+        with refused(WRONG):
+            model(values)
+
+
+def test_a_call_that_fills_its_bucket_does_not_borrow_a_larger_one_that_would_be_wrong():
+    model = model_of(jnp.max, ("s", "int32"), buckets={"s": [3, 8]}, padding={0: 0})
     model.warmup(s=8)
-    assert model(values) == function(np.array(values, dtype))
+    assert model([-3, -2, -5]) == -2
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "harmless", "telling"),
+    [(lambda x, i: x[i], "int32", 0, -1), (lambda x, g: jnp.where(g, x.sum(), x.mean()), "bool", True, False)],
+)
+def test_inputs_that_are_not_padded_are_watched_too(function, dtype, harmless, telling):
+    model = model_of(function, "s", ("", dtype), buckets={"s": [8]}, padding={0: 0})
+    assert model([1, 2, 3], harmless) == function(jnp.float32([1, 2, 3]), harmless)
+    with refused(WRONG):
+        model([1, 2, 3], telling)
+
+
+def test_a_flaw_that_only_the_first_calls_size_shows_is_caught_every_time():
+    model = model_of(lambda x: x.sum() / jnp.clip(x.shape[0], 1, 4), "s", buckets={"s": [8]}, padding={0: 0})
+    for _ in range(2):
+        with refused(WRONG):
+            model([1, 2, 3])
+
+
+def test_the_check_makes_up_no_unusual_data():
+    def bit_count(x):
+        """It never ends for a negative number."""
+        return jax.lax.while_loop(lambda c: c[0].any(), lambda c: (c[0] >> 1, c[1] + (c[0] & 1)), (x, 0 * x))[1]
+
+    assert model_of(bit_count, ("s", "int32"), buckets={"s": [8]}, padding={0: 0})([1, 3, 7]).tolist() == [1, 2, 3]
 
 
 @pytest.mark.parametrize(
@@ -78,7 +110,7 @@ def test_what_a_bound_model_learns_stays_with_it():
 def test_results_near_zero_do_not_hide_a_wrong_vouch():
     model = model_of(lambda x: x.mean() / 1e9, "s", buckets={"s": [8]}, padding={0: 0})
     model.warmup()
-    with pytest.warns(UserWarning, match="not padded"):
+    for _ in range(2):
         assert model([3, 3, 3]) == pytest.approx(3e-9)
 
 
@@ -93,6 +125,7 @@ def attend(x, scores):
         (lambda x, mask: attend(x, jnp.where(mask == 1, 0, -1e9)), np.int32(1), 0),
         (lambda x, mask: attend(x, jnp.where(mask == 0, 0, -1e9)), np.int32(0), 1),
         (lambda x, mask: attend(x, (1 - mask) * -1e9), np.uint8(1), 0),
+        (lambda x, mask: attend(x, jnp.where(mask, 0, -1e9)), np.True_, 0),
         (attend, np.float32(0), -1e9),
         (attend, np.float32(0), -np.inf),
     ],
@@ -101,8 +134,21 @@ def test_a_right_vouch_pads_every_call_with_a_valid_mask(function, mask, padding
     model = model_of(function, "b, s", ("b, s", mask.dtype), buckets={"s": [16]}, padding={0: 0, 1: padding})
     model.warmup(b=2)
     compiles = model.stats.compiles
-    with warnings.catch_warnings(action="error"):
-        for length in (1, 2, 7, 16):
-            given = normal(2, length), np.full((2, length), mask)
-            assert_close(model(*given), function(*given))
+    for length in (1, 2, 7, 15, 16):
+        # One row has a single valid position, at its end.
+        given = normal(2, length) * length, np.full((2, length), mask)
+        given[1][0, :-1] = padding
+        assert_close(model(*given), function(*given))
     assert model.stats.compiles == compiles
+
+
+def test_a_right_vouch_with_lengths_and_bound_weights():
+    def function(x, lengths, w):
+        return attend(x, jnp.where(jnp.arange(x.shape[1]) < lengths[:, None], 0, -1e9))[:, None] * w
+
+    options = {"buckets": {"s": [16]}, "padding": {0: 0}, "compile_on_call": False}
+    parent = model_of(function, "b, s", ("b", "int32"), "k", **options)
+    parent.warmup(b=2, k=[1, 3])
+    for length in (3, 15):
+        given = normal(2, length), np.int32([length, 1])
+        assert_close(parent.bind({2: normal(3)})(*given), function(*given, normal(3)))

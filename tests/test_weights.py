@@ -11,7 +11,8 @@ import pytest
 from helpers import assert_close, exported, model_of, normal, refused
 
 import callmodule
-from callmodule import ir, parsing
+from callmodule import _ir as ir
+from callmodule._ir import parsing
 from callmodule._xla.client import Devices
 
 W, V = normal(64, 64) / 8, normal(64, 64, seed=1) / 8
@@ -19,12 +20,12 @@ Q = np.random.default_rng(0).integers(-8, 8, (64, 64), np.int8)
 
 
 def ops_in_each_call(model):
-    with parsing.opened(model._engine.prepared.module) as module:
+    with parsing.opened(model._runner.engine.prepared.module) as module:
         return [op.name.removeprefix("stablehlo.") for op in ir.walk(module)]
 
 
 def weights_of(model):
-    return [(weight.shape, weight.dtype.name) for weight in model._engine._weights.result()]
+    return [(weight.shape, weight.dtype.name) for weight in model._runner.engine.weights.resident()]
 
 
 def dequantized():
@@ -52,7 +53,7 @@ def test_what_depends_on_weights_alone_leaves_the_call(name):
     assert weights_of(model) == [((64, 64), "float32")]
     ops = ops_in_each_call(model)
     assert ("transpose" in ops, ops.count("dot_general")) == (False, 1)
-    assert len(model._engine.prepared.module) < W.nbytes / 4
+    assert len(model._runner.engine.prepared.module) < W.nbytes / 4
 
 
 def test_broadcasts_and_splats_are_not_stored():
@@ -198,8 +199,8 @@ def test_a_kernel_larger_than_its_image_is_not_reversed_in_every_call(size):
 
     model, x = model_of(function, f"b, {size}, {size}, 8"), normal(2, size, size, 8)
     assert_close(model(x), function(x))
-    ((_, executable),) = model._engine.memory.items()
-    assert " reverse(" not in executable._execute.__self__.hlo_modules()[0].to_string()
+    ((_, executable),) = model._runner.engine.memory.items()
+    assert " reverse(" not in executable.loaded.hlo_modules()[0].to_string()
 
 
 def test_a_size_cut_from_a_large_table_is_still_folded():

@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 
 import callmodule
-from callmodule import dtypes, ir
+from callmodule import _ir as ir
+from callmodule._api.self_check import run_checks
+from callmodule._core import dtypes
+from callmodule._core.samples import random_inputs
 from callmodule._xla import mlir
-from callmodule.samples import random_inputs
-from callmodule.self_check import run_checks
 
 # XLA's CPU kernels miss the strict limits on these.
 LOOSE = ("cosh_float32_20_20_chlo", "pow_complex64_20_30_complex64_20_30")

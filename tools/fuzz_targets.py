@@ -14,14 +14,17 @@ from unittest import mock
 
 import numpy as np
 
-from callmodule import CallModuleError, dims, hlo, nesting, texts
-from callmodule.hlo import _text
-from callmodule.program import ReadOptions
-from callmodule.readers import jax_export, saved_model
-from callmodule.readers.saved_model import checkpoint
-from callmodule.runtime.disk_cache import DiskCache
-from callmodule.server import protocol
-from callmodule.signature import Spec
+from callmodule import CallModuleError, hlo
+from callmodule._core import dims
+from callmodule._core.program import ReadOptions
+from callmodule._core.signature import Spec
+from callmodule._formats import texts
+from callmodule._formats.hlo import text_reader
+from callmodule._formats.readers import jax_export, saved_model
+from callmodule._formats.readers.saved_model import checkpoint
+from callmodule._ir import nesting
+from callmodule._runtime.stores.disk_cache import DiskCache
+from callmodule._server import protocol
 
 ROOT = Path(__file__).parents[1]
 CASES, MODELS = ROOT / "tests" / "data" / "cases", ROOT / "tests" / "data" / "saved_models"
@@ -39,7 +42,7 @@ def dimension(data):
     text = data.decode("latin-1")
     values = dict.fromkeys(dims.variables(dims.read(text)), 3)
     dims.solve([("x", text, dims.evaluate(text, values))])
-    dims.holds(f"{text} >= 1", values)
+    dims.constraint(f"{text} >= 1").holds(values)
 
 
 def _folder(name, replaced, data):
@@ -75,9 +78,9 @@ def index(data):
 
 def hlo_text(data):
     """Our checks, up to XLA's parser."""
-    _text.looks_like_hlo(data)
-    with mock.patch.object(_text.hlo, "parse", str.encode):
-        _text.parse(texts.decode(data))
+    text_reader.looks_like_hlo(data)
+    with mock.patch.object(text_reader.hlo, "parse", str.encode):
+        text_reader.parse(texts.decode(data))
 
 
 def hlo_proto(data):

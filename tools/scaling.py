@@ -68,12 +68,12 @@ def _measure(path):
     callmodule.load(ops(1).encode(), cache_dir=False)
     before, start = _megabytes("VmRSS"), time.process_time()
     model = callmodule.load(path, cache_dir=False)
-    model._engine._weights.result()
+    model._runner.engine.weights.resident()
     print(json.dumps([time.process_time() - start, _megabytes("VmHWM") - before, _megabytes("VmRSS") - before]))
 
 
 def growth(build):
-    from callmodule import convert
+    from callmodule._formats import convert
 
     for count in (USUAL[build], 10 * USUAL[build]):
         with tempfile.NamedTemporaryFile() as file:

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from jaxlib import _jax, xla_client
 
-from callmodule import dtypes
+from callmodule._core import dtypes
+from callmodule._core.dtypes import Array, DType
 from callmodule._xla import JAXLIB_VERSION
-from callmodule.dtypes import Array, DType
 from callmodule.errors import CallModuleError
 
 Buffer: TypeAlias = Any

@@ -1,6 +1,6 @@
 """Devices across processes, on XLA's coordinator, with Gloo for the CPU's collectives.
 
-The processes share their fate: XLA ends this one when the coordinator reports a dead peer, or is gone itself.
+XLA ends this process when the coordinator reports a dead peer, or when the coordinator itself is gone.
 jaxlib's callback for changing that cannot be used from Python.
 """
 

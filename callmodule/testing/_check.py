@@ -8,15 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from callmodule import _recording, dims, dtypes, ir, loading, parsing, samples, signature
-from callmodule._compare import compare
-from callmodule.dtypes import Array
+from callmodule import _ir as ir
+from callmodule._api import loading
+from callmodule._api.compare import compare
+from callmodule._api.model import Model, runner_of
+from callmodule._core import dims, dtypes, samples, signature
+from callmodule._core.dtypes import Array
+from callmodule._core.samples import Sizes
+from callmodule._core.signature import Shape, Spec, describe
+from callmodule._ir import parsing
+from callmodule._runtime import kernels
 from callmodule.errors import ArgumentError, CallModuleError, listed
-from callmodule.model import Model
-from callmodule.runtime import kernels
-from callmodule.samples import Sizes
-from callmodule.signature import Shape, Spec, describe
-from callmodule.testing import _recorded
+from callmodule.testing import _recorded, _recording
 from callmodule.testing._recorded import Case
 
 _LIMITS = ("tolerance", "rtol", "atol", "ulps")
@@ -88,14 +91,16 @@ class _Checker:
         self, model: Model, constraints: Sequence[str], ranges: samples.Ranges, seed: int, limits: dict[str, Any]
     ) -> None:
         self.model, self.seed, self.limits = model, seed, limits
+        self.runner = runner_of(model)
+        self.engine = self.runner.engine
         self.ranges = signature.by_position(model.inputs, ranges)
-        known = model._known_sizes()
-        self.space = samples.SizeSpace(model.inputs, [*model._engine.prepared.constraints, *constraints], known)
-        if unknown := [text for text in constraints if text not in self.space.constraints]:
+        asked = list(map(dims.constraint, constraints))
+        self.space = samples.SizeSpace(model.inputs, [*self.engine.constraints, *asked], self.runner.known_sizes())
+        if unknown := [rule for rule in asked if rule not in self.space.constraints]:
             raise CallModuleError(f"{listed(unknown)} names a dimension that is not among: {listed(self.space.names)}")
 
     def _inputs(self, sizes: Sizes) -> list[Array]:
-        ranges = self.model._size_ranges(sizes) | self.ranges
+        ranges = self.runner.size_ranges(sizes) | self.ranges
         return samples.random_inputs(self.model.inputs, self.space.shapes(sizes), self.seed, ranges)
 
     def _failure(self, case: Case, problem: str) -> ExportFailure:
@@ -124,8 +129,8 @@ class _Checker:
 
     def _reference_case(self, reference: Callable[..., Any], sizes: Sizes) -> Case:
         inputs, leaves = self._inputs(sizes), list[Any]()
-        args, kwargs = self.model._in_tree.build(array.copy() for array in inputs)
-        result, tree = reference(*args, **kwargs), self.model._signature.out_tree
+        args, kwargs = self.runner.in_tree.build(array.copy() for array in inputs)
+        result, tree = reference(*args, **kwargs), self.runner.signature.out_tree
         try:
             if len(self.model.outputs) == 1 and not isinstance(result, tuple | list | Mapping):
                 leaves.append(result)
@@ -169,15 +174,15 @@ class _Checker:
     def check_refusals(self) -> None:
         __tracebackhide__ = True
         for rule, shapes in self._bad_shapes():
-            examples = signature.complete(self.model._signature.inputs, self.model._bound, shapes)
+            examples = self.runner.examples_for(shapes)
             with contextlib.suppress(CallModuleError):
-                self.model._engine.result_shapes(request := self.model._engine.request(examples))
-                self.model._engine.check(request)
+                self.engine.result_shapes(request := self.engine.request(examples))
+                self.engine.check(request)
                 raise ExportFailure(f"the export accepts the shapes {listed(shapes)}, which break {rule}")
 
     def _bad_shapes(self) -> Iterator[tuple[str, list[Shape]]]:
         for constraint, sizes in self.space.breaking():
-            yield constraint, self.space.shapes(sizes)
+            yield constraint.text, self.space.shapes(sizes)
         specs, valid = self.model.inputs, self.space.shapes(self.space.nearest({}))
         for index, spec in enumerate(specs):
             for axis in (axis for axis, dim in enumerate(spec.shape or ()) if dims.variables(dim)):
@@ -190,7 +195,7 @@ class _Checker:
     def check_platforms(self, cases: list[Case], custom_kernels: Sequence[str]) -> None:
         """Each other platform's branch must specialize, and give the same results if this device has its kernels."""
         __tracebackhide__ = True
-        engine = self.model._engine
+        engine = self.engine
         others = [name for name in engine.description.convention.platforms if name != engine.devices.platform]
         for platform in others:
             for case in cases:
@@ -198,7 +203,7 @@ class _Checker:
                     raise self._failure(case, f"in the branch for {platform}: {problem}")
 
     def _platform_problem(self, platform: str, case: Case, custom_kernels: Sequence[str]) -> str:
-        engine = self.model._engine
+        engine = self.engine
         try:
             program = self.model.specialize(list(case.inputs), platform=platform)
         except CallModuleError as error:
@@ -211,7 +216,7 @@ class _Checker:
             return (
                 f"it calls {listed(foreign)}, which {platform} does not have. Name your own kernels in custom_kernels"
             )
-        if kernels.missing(targets, engine.devices) or engine.size_inputs:
+        if kernels.missing(targets, engine.devices) or engine.prepared.size_inputs:
             return ""
         device = engine.devices.platform
         return self._problem(

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from callmodule import array_files, dtypes, files
-from callmodule.dtypes import Array
+from callmodule._core import dtypes, files
+from callmodule._core.dtypes import Array
+from callmodule._formats import array_files
 from callmodule.errors import CallModuleError
 
 VERSION = 1

@@ -13,10 +13,12 @@ import jax
 import numpy as np
 import uvicorn
 
-from callmodule.server import app
-from callmodule.server.metrics import Metrics
-from callmodule.server.settings import Settings
-from callmodule.signature import Spec
+from callmodule._core.signature import Spec
+from callmodule._server import http
+from callmodule._server.admission import Queue
+from callmodule._server.metrics import Metrics
+from callmodule._server.service import Service
+from callmodule._server.settings import Settings
 
 function = jax.jit(jax.export.deserialize(bytearray(Path(sys.argv[1]).read_bytes())).call)
 # A thread for each client, so that one client's compile does not hold up the others.
@@ -31,6 +33,8 @@ model = SimpleNamespace(
     inputs=[Spec(name, ("b", "s"), np.dtype(np.int32)) for name in ("arg0", "arg1")],
     outputs=[Spec("result", ("b", 384), np.dtype(np.float32))],
 )
-version = SimpleNamespace(number=None, model=model, scheduler=SimpleNamespace(infer=infer))
-served = SimpleNamespace(name="m", in_flight=0, versions=[version], version=lambda number: version)
-uvicorn.run(app.create({"m": served}, Settings(), Metrics()), port=int(sys.argv[2]), log_level="error", lifespan="off")
+version = SimpleNamespace(number=None, runner=model, scheduler=SimpleNamespace(infer=infer))
+served = SimpleNamespace(name="m", queue=Queue(Settings()), versions=[version], version=lambda number: version)
+uvicorn.run(
+    http.create(Service({"m": served}, Settings(), Metrics())), port=int(sys.argv[2]), log_level="error", lifespan="off"
+)

@@ -1,0 +1,81 @@
+"""What `callmodule inspect` reports. It needs no device that the model lists."""
+
+import math
+from typing import Any
+
+from callmodule import _ir as ir
+from callmodule._compiler import pipeline
+from callmodule._core import dtypes
+from callmodule._core.program import Origin
+from callmodule._core.signature import Spec
+from callmodule._ir import parsing
+from callmodule._runtime import devices, kernels
+from callmodule._runtime.artifact import Artifact
+from callmodule._xla import mlir
+from callmodule.errors import CallModuleError
+
+
+def report(artifact: Artifact, device: str | None) -> dict[str, Any]:
+    description = artifact.description
+    convention, signature, origin = description.convention, description.signature, description.origin
+    found: dict[str, Any] = {
+        "format": origin.format.value,
+        "producer": origin.made_by or None,
+        "stablehlo_version": origin.stablehlo_version or None,
+        "calling_convention": convention.version,
+        "platforms": list(convention.platforms),
+        "disabled_checks": list(convention.disabled_checks),
+        "device_count": description.device_count,
+        "inputs": list(map(_spec_report, signature.inputs)),
+        "outputs": list(map(_spec_report, signature.outputs)),
+        "unused_inputs": [spec.name for at, spec in enumerate(signature.inputs) if at not in signature.kept],
+        "constraints": [],
+        "dimensions": {},
+        "weight_bytes": None,
+        "kernels": [],
+        "device": None,
+        "can_run": False,
+        "problem": None,
+    }
+    chosen = None
+    try:
+        chosen = devices.choose(device, convention, description.device_count)
+    except CallModuleError as error:
+        found["problem"] = str(error)
+    found["device"] = chosen and chosen.platform
+    try:
+        targets = _describe_module(artifact, found["device"] or next(iter(convention.platforms), "cpu"), found)
+        if chosen is not None:
+            kernels.require(targets, chosen, origin)
+            found["can_run"] = True
+    except CallModuleError as error:
+        if not _is_about_this_machine(origin, found):
+            with artifact.named_in_errors():
+                raise
+        found["problem"] = str(error)
+    return found
+
+
+def _spec_report(spec: Spec) -> dict[str, Any]:
+    return {"name": spec.name, "shape": spec.shape, "dtype": spec.dtype.name}
+
+
+def _is_about_this_machine(origin: Origin, found: dict[str, Any]) -> bool:
+    """A missing kernel or an old jaxlib belongs in the report. A fault of the module itself is an error."""
+    is_too_new = origin.stablehlo_version and parsing.is_newer(origin.stablehlo_version, mlir.newest_version())
+    return bool(is_too_new) or found["weight_bytes"] is not None
+
+
+def _describe_module(artifact: Artifact, platform: str, found: dict[str, Any]) -> tuple[str, ...]:
+    with parsing.opened(artifact.read().module) as module:
+        prepared, lifted = pipeline.prepare(module, artifact.description, platform, precompute=False)
+        small = [op.result.type for op in ir.walk(parsing.parse(prepared.module), ir.CONSTANT) if not ir.is_splat(op)]
+        sizes = [(type_.shape, dtypes.BY_MLIR_NAME.get(str(type_.element_type))) for type_ in small]
+        sizes += [(array.shape, array.dtype) for array in lifted.constants]
+    verdicts = pipeline.row_verdicts(prepared, artifact.description)
+    found["dimensions"] = {
+        n: {"rows_independent": v.is_proved, "obstacle": v.obstacle or None} for n, v in verdicts.items()
+    }
+    found["constraints"], found["kernels"] = list(prepared.constraints), kernels.needed(prepared.kernels)
+    found["weight_bytes"] = sum(math.prod(shape) * dtype.itemsize for shape, dtype in sizes if dtype is not None)
+    return prepared.kernels

@@ -1,0 +1,128 @@
+"""`load`, and the other entry points that take a caller's options."""
+
+import operator
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from callmodule._api.model import Model, runner_of
+from callmodule._core.convention import CHECKS, Convention, known_checks, platform_names
+from callmodule._core.program import Cluster, ReadOptions
+from callmodule._formats.source import Source, SourceLike
+from callmodule._runtime import arrays, devices
+from callmodule._runtime.arguments import as_array
+from callmodule._runtime.arrays import DeviceArray
+from callmodule._runtime.artifact import Artifact
+from callmodule._runtime.engine import Engine
+from callmodule._runtime.runner import Mode, Runner
+from callmodule._runtime.stores.disk_cache import CacheDir, DiskCache
+from callmodule._runtime.stores.memory_cache import DEFAULT_COUNT
+from callmodule._xla import kernels
+from callmodule.errors import CallModuleError, listed
+
+
+def load(
+    source: SourceLike,
+    *,
+    platforms: Sequence[str] | None = None,
+    version: int | None = None,
+    dim_args_spec: Sequence[str | int] | None = None,
+    disabled_checks: Sequence[str] = (),
+    signature: str | None = None,
+    device: str | None = None,
+    buckets: str | Mapping[str, Sequence[int] | str] | None = None,
+    padding: Mapping[Any, Any] | None = None,
+    cluster: Cluster | None = None,
+    cache_dir: CacheDir = None,
+    max_executables: int = DEFAULT_COUNT,
+    compile_on_call: bool = True,
+) -> Model:
+    """Load a model from a path or from bytes. Its format is recognised by its content.
+
+    Args:
+        platforms, version, dim_args_spec: the calling convention, for a bare module, which does not carry it.
+            An entry of `dim_args_spec` is "argument.axis" or the dimension's value.
+        disabled_checks: any of "platform" and "shape_assertions".
+        signature: which function of a SavedModel to run.
+        device: "cpu", "cuda", "cuda:1", "rocm" or "tpu". By default, the best one that the model lists.
+        buckets: "auto", or sizes such as `{"b": [1, 8, 64]}`, that calls are padded up to, to save compiles.
+            It applies to dimensions whose rows are proved independent.
+        padding: the value to pad each input with, by name or index. Giving it vouches for a dimension that is not
+            proved.
+        cluster: the processes that run a sharded model together.
+        cache_dir: the disk cache's folder, or False for none. By default `CALLMODULE_CACHE_DIR`, or the user's.
+        max_executables: for how many sets of shapes the model stays compiled in memory.
+        compile_on_call: if False, a call that would have to compile is refused; `Model.warmup` still compiles.
+    """
+    options = read_options(platforms, version, dim_args_spec, disabled_checks, signature)
+    if not isinstance(max_executables, int) or max_executables < 1:
+        raise CallModuleError(f"max_executables must be 1 or more, not {max_executables!r}")
+    artifact = Artifact(Source(source), options, DiskCache(cache_dir))
+    engine = start(artifact, device, max_executables, cluster)
+    if buckets is None and padding is None:
+        return Model(Runner(engine, Mode(compile_on_call)))
+    from callmodule._runtime.batching.buckets import Buckets
+
+    return Model(Runner(engine, Mode(compile_on_call, Buckets.from_options(engine, buckets, padding or {}))))
+
+
+def load_runner(source: SourceLike, **options: Any) -> Runner:
+    """`load`, for the commands and the server."""
+    return runner_of(load(source, **options))
+
+
+def start(
+    artifact: Artifact, device: str | None, max_executables: int = DEFAULT_COUNT, cluster: Cluster | None = None
+) -> Engine:
+    description = artifact.description
+    with artifact.named_in_errors():
+        chosen = devices.choose(device, description.convention, description.device_count, cluster)
+    return Engine(artifact, chosen, max_executables)
+
+
+def uncached(source: SourceLike, **options: Any) -> Artifact:
+    """For tools that look at a model without running it."""
+    return Artifact(Source(source), read_options(**options), DiskCache(False))
+
+
+def read_options(
+    platforms: Sequence[str] | None = None,
+    version: int | None = None,
+    dim_args_spec: Sequence[str | int] | None = None,
+    disabled_checks: Sequence[str] = (),
+    signature: str | None = None,
+) -> ReadOptions:
+    try:
+        return ReadOptions(
+            None if platforms is None else platform_names(_items(platforms)),
+            None if version is None else operator.index(version),
+            tuple(e if isinstance(e, str) else operator.index(e) for e in _items(dim_args_spec or ())) or None,
+            _checks(list(_items(disabled_checks))),
+            signature=None if signature is None else str(signature),
+        )
+    except (TypeError, AttributeError) as error:
+        raise CallModuleError(
+            f"platforms, version, dim_args_spec or disabled_checks has the wrong type: {error}"
+        ) from None
+
+
+def _checks(names: list[str]) -> tuple[str, ...]:
+    # JAX also lists the custom calls that it was told to allow, which matter only while it exports.
+    if unknown := [name for name in names if not known_checks([name]) and not name.startswith("custom_call")]:
+        message = f"there is no check {listed(map(repr, unknown))} to disable; the checks are: {listed(CHECKS)}"
+        warnings.warn(message, stacklevel=4)
+    return known_checks(names)
+
+
+def _items(values: Iterable[Any]) -> Iterable[Any]:
+    return [values] if isinstance(values, str) else values
+
+
+def to_device(array: Any, device: str | None = None) -> DeviceArray:
+    """A copy of `array` on a device, by default the machine's best, for calls and comparisons to use there."""
+    return arrays.upload(as_array(array, "the array"), devices.choose(device, Convention()))
+
+
+def register_kernel(name: str, handler: Any, *, platform: str = "cpu") -> None:
+    """Make an XLA FFI handler, given as a PyCapsule, the kernel for custom calls to `name`."""
+    kernels.register(name, handler, devices.parse(platform)[0])

@@ -1,0 +1,115 @@
+"""A model's inputs from the command line: files, literals, and random arrays."""
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from callmodule._core import dtypes, samples, signature
+from callmodule._core.dtypes import Array
+from callmodule._core.signature import Spec
+from callmodule._core.sizes import none_broken
+from callmodule._formats import array_files
+from callmodule._runtime.arguments import conform
+from callmodule._runtime.runner import Runner
+from callmodule.errors import ArgumentError, listed
+
+
+def gather(specs: Sequence[Spec], words: Sequence[str]) -> dict[int, Any]:
+    """The values that `words` give, by flat position. Values without a name fill the remaining inputs in order."""
+    named: list[tuple[str, Any]] = []
+    unnamed: list[Any] = []
+    for word in words:
+        name, _, text = word.partition("=") if "=" in word and not os.path.exists(word) else ("", "", word)
+        value = _value(text)
+        if name:
+            named.append((name, _one_array(value, name, text)))
+        elif not isinstance(value, dict):
+            unnamed.append(value)
+        elif set(value) == {f"arr_{index}" for index in range(len(value))}:  # From np.savez(file, a, b).
+            unnamed += [value[f"arr_{index}"] for index in range(len(value))]
+        elif len(value) == 1 and not signature.has(specs, *value):
+            unnamed += value.values()
+        else:
+            named += value.items()
+    found = dict(zip(signature.find(specs, [name for name, _ in named]), (value for _, value in named), strict=True))
+    free = [position for position in range(len(specs)) if position not in found]
+    if len(unnamed) > len(free):
+        raise ArgumentError(
+            f"got {len(found) + len(unnamed)} inputs, but the model takes {len(specs)}: {listed(specs)}"
+        )
+    return {
+        at: _as_declared(value, specs[at]) for at, value in (found | dict(zip(free, unnamed, strict=False))).items()
+    }
+
+
+def _value(text: str) -> Any:
+    if not os.path.exists(text):
+        try:
+            literal = json.loads(re.sub(r"\b(True|False|nan|inf)\b|(?<![0-9])\.(?=[0-9])|\.(?![0-9])", _as_json, text))
+        except (ValueError, RecursionError):
+            literal = None
+        if isinstance(literal, int | float | list):
+            return literal
+        if text.lstrip().startswith("["):
+            raise ArgumentError(f"{text[:60]!r} is neither a file nor a literal such as 3, 0.5, true or [[1,2],[3,4]]")
+    return array_files.read(Path(text))
+
+
+def _as_json(found: re.Match[str]) -> str:
+    if found[0] == ".":
+        return "0." if found.string[found.end() :][:1].isdigit() else ".0"
+    return {"True": "true", "False": "false", "nan": "NaN", "inf": "Infinity"}[found[0]]
+
+
+def _one_array(value: Any, name: str, path: str) -> Any:
+    if not isinstance(value, dict):
+        return value
+    if name not in value and len(value) != 1:
+        raise ArgumentError(f"{path} has no array {name!r}; it has: {listed(value)}")
+    return value[name] if name in value else next(iter(value.values()))
+
+
+def _as_declared(value: Any, spec: Spec) -> Any:
+    """NumPy saves bfloat16 and the like as raw bytes."""
+    is_raw = isinstance(value, np.ndarray) and value.dtype == np.dtype(f"V{spec.dtype.itemsize}")
+    return value.view(spec.dtype) if is_raw and not dtypes.is_builtin(spec.dtype) else value
+
+
+def weights(specs: Sequence[Spec], paths: Sequence[Path]) -> dict[int, Any]:
+    """The inputs that weight files hold, by flat position."""
+    named: list[tuple[str, Any]] = []
+    for path in paths:
+        content = array_files.read(path)
+        if not isinstance(content, dict):
+            raise ArgumentError(f"{path} has no names; weights come from a .safetensors or .npz file")
+        named += content.items()
+    positions = signature.find(specs, [name for name, _ in named])
+    return {at: _as_declared(value, specs[at]) for at, (_, value) in zip(positions, named, strict=True)}
+
+
+def complete(
+    runner: Runner, given: Mapping[int, Any], sizes: Mapping[str, int], seed: int, ranges: samples.Ranges
+) -> list[Array]:
+    """All the model's inputs: those given, and random ones that agree with them and with `sizes`."""
+    specs = runner.inputs
+    fixed = {at: np.asarray(conform(value, specs[at])) for at, value in given.items()}
+    known = runner.known_sizes() | signature.solve([specs[at] for at in fixed], [a.shape for a in fixed.values()])
+    for name in known.keys() & sizes.keys():
+        if known[name] != sizes[name]:
+            raise ArgumentError(f"--dim says that {name} is {sizes[name]}, but the inputs make it {known[name]}")
+    space = samples.SizeSpace(specs, runner.engine.constraints, known | dict(sizes))
+    chosen = dict.fromkeys(space.names, 2)
+    # Sizes that break a constraint go on to the model, which says so in its own words.
+    if none_broken(space.constraints, known | dict(sizes)):
+        chosen = space.nearest(chosen)
+    chosen |= sizes
+    # The given inputs need no made-up array, and may have no fixed rank.
+    ranked = [spec._replace(shape=spec.shape or ()) if at in fixed else spec for at, spec in enumerate(specs)]
+    shapes = [() if at in fixed else shape for at, shape in enumerate(signature.shapes_for(ranked, chosen, known))]
+    made = samples.random_inputs(specs, shapes, seed, runner.size_ranges(chosen) | signature.by_position(specs, ranges))
+    return [fixed.get(at, array) for at, array in enumerate(made)]

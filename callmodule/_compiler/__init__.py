@@ -1,0 +1,1 @@
+"""Rewriting and analysing modules. It knows platforms by name, and no device."""

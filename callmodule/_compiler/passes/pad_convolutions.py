@@ -1,0 +1,49 @@
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from callmodule import _ir as ir
+
+
+@dataclass(frozen=True)
+class PadConvolutions:
+    """Pads the input of a static convolution up front, where it is smaller than a kernel that is an argument.
+
+    Otherwise XLA swaps the two operands and reverses the kernel. It would fold that for a constant, but for a lifted
+    weight it does it on every call, and the swapped convolution has no fast CPU kernel.
+    """
+
+    name: ClassVar[str] = "pad-convolutions"
+
+    def run(self, module: ir.Module) -> None:
+        for op in ir.walk(module, "stablehlo.convolution"):
+            image, kernel = op.operands
+            numbers = ir.convolution_numbers(op)
+            axes = numbers.input_spatial_dimensions, numbers.kernel_spatial_dimensions
+            padding = np.reshape(ir.integers(op, "padding"), (-1, 2))
+            is_static = all(ir.element_count(value.type) for value in op.operands)
+            is_plain = padding.size and padding.min() >= 0 and set(ir.integers(op, "lhs_dilation")) <= {1}
+            if not (
+                is_static
+                and is_plain
+                and ir.producer(kernel) is None
+                and isinstance(image.type.element_type, ir.mlir.FloatType)
+            ):
+                ir.decline(op, "it is not a plain padded convolution with an argument for its kernel")
+            elif all(image.type.shape[i] >= kernel.type.shape[k] for i, k in zip(*axes, strict=True)):
+                ir.decline(op, "the input is no smaller than the kernel")
+            else:
+                with ir.mlir.InsertionPoint(op), op.location:
+                    op.operands[0] = _padded(image, axes[0], padding)
+                del op.attributes["padding"]
+
+
+def _padded(image: ir.Value, axes: list[int], padding: np.ndarray) -> ir.Value:
+    edges, dtype = np.zeros((image.type.rank, 2), np.int64), ir.dtype_of(image.type)
+    edges[axes] = padding
+    amounts = {"edge_padding_low": edges[:, 0], "edge_padding_high": edges[:, 1], "interior_padding": 0 * edges[:, 0]}
+    type_ = ir.tensor_type(tuple((edges.sum(1) + image.type.shape).tolist()), dtype)
+    attributes = {name: ir.axes(values.tolist()) for name, values in amounts.items()}
+    # The barrier keeps XLA from folding the padding back into the convolution.
+    return ir.emit("optimization_barrier", [ir.emit("pad", [image, ir.scalar(0, dtype)], type_, **attributes)], type_)

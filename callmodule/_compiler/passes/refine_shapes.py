@@ -1,0 +1,98 @@
+import re
+from dataclasses import dataclass
+from typing import ClassVar
+
+from callmodule import _ir as ir
+from callmodule._compiler.passes import shard_map_sizes
+from callmodule._compiler.passes.validate import check_element_counts
+from callmodule._ir import ModuleError, parsing
+from callmodule._xla import mlir
+from callmodule.errors import gist
+
+
+class AssertionFailure(ModuleError):
+    """One of the module's own shape assertions is false."""
+
+
+@dataclass(frozen=True)
+class RefineShapes:
+    """Gives main's first arguments these static `types`, and makes the whole module static with XLA's refinement.
+
+    Shape assertions are checked and removed. A false one gives its own message, and a shape that stays dynamic is an
+    error.
+    """
+
+    name: ClassVar[str] = "refine-shapes"
+    types: tuple[str, ...] = ()
+
+    def run(self, module: ir.Module) -> None:
+        if not self._set_types(ir.main(module)) and _is_static(module):
+            ir.decline(ir.main(module), "the module is already static")
+            return
+        try:
+            shard_map_sizes.resolve(module)
+            refined = parsing.parse(mlir.refine(mlir.bytecode(module), shardy=ir.uses_shardy(module)))
+        except mlir.Failure as error:
+            raise _explain(str(error), module) from None
+        for op in ir.ops(module.body):
+            op.erase()
+        for op in ir.ops(refined.body):
+            module.body.append(op)
+        attributes = module.operation.attributes
+        for name in list(attributes):
+            del attributes[name]
+        for name in refined.operation.attributes:
+            if name != "jax.uses_shape_polymorphism":
+                attributes[name] = refined.operation.attributes[name]
+        shard_map_sizes.unhide_constants(module)
+        for op in ir.walk(module, "stablehlo.convert"):
+            if op.operands[0].type == op.result.type:
+                ir.replace(op, op.operands)
+        check_element_counts(module)
+
+    def _set_types(self, main: ir.Op) -> bool:
+        """Whether any type changed."""
+        arguments, changed = ir.body(main).arguments, False
+        if len(self.types) > len(arguments):
+            raise ModuleError(f"got {len(self.types)} types, but main has {len(arguments)} arguments", main.location)
+        for index, text in enumerate(self.types):
+            argument, old = arguments[index], arguments[index].type
+            with parsing.reported():
+                new = ir.mlir.Type.parse(text)
+            if new == old:
+                continue
+            shape = ir.shape_of(new)
+            if shape is None or ir.dtype_of(new) != ir.dtype_of(old) or not ir.admits(old, shape):
+                raise ModuleError(f"invalid refinement for argument {index}: {old} cannot be {new}", main.location)
+            argument.set_type(new)
+            changed = True
+            # Its users keep the old type until refinement reaches them, so that the module stays valid.
+            if ir.shape_of(old) is not None:
+                with ir.at_start(main):
+                    widened = ir.emit("convert", [argument], old)
+                argument.replace_all_uses_except(widened, ir.defining(widened))
+        ir.update_type(main)
+        return changed
+
+
+def _is_static(module: ir.Module) -> bool:
+    """Decided from the ops and types, since some exporters leave out `jax.uses_shape_polymorphism`."""
+    types = set(ir.body(ir.main(module)).arguments.types)
+    for op in ir.walk(module):
+        if ir.shape_operands(op) or ir.target(op) == "shape_assertion":
+            return False
+        types.update(op.results.types)
+    return not any(re.search(r"[<x][?*]x", str(type_)) for type_ in types)
+
+
+def _explain(report: str, module: ir.Module) -> ModuleError:
+    """XLA's report has a line for each fault: a location, `error:`, and the message."""
+    first = re.search(r"(?:-:(\d+):\d+: )?error: (.*?)(?=\n\S*:\d+(?::\d+)?: (?:note|error)|\Z)", report, re.DOTALL)
+    line, message = (first[1], first[2].strip()) if first else (None, report)
+    location = f'"-":{line}:0' if line else None
+    if "Module has dynamic shapes" in report:
+        cause = "Shapes may depend on the sizes of the arguments, but not on their values"
+        return ModuleError(f"the module has dynamic shapes after refinement: {gist(message)}. {cause}", location)
+    if ir.custom_calls(module, "shape_assertion") and not re.match(r"'[\w.]+' op |expects ", message):
+        return AssertionFailure(message, location)
+    return ModuleError(f"the module's shapes cannot be refined: {gist(message)}", location)

@@ -1,0 +1,158 @@
+"""The order of the passes: once for a platform, then once for each set of shapes."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from callmodule import _ir as ir
+from callmodule._compiler.analysis import boundary, size_inputs
+from callmodule._compiler.passes import Pass
+from callmodule._compiler.passes.bind_dimensions import BindDimensions
+from callmodule._compiler.passes.bind_platform import BindPlatform
+from callmodule._compiler.passes.drop_assertions import DropAssertions
+from callmodule._compiler.passes.drop_shardings import DropShardings
+from callmodule._compiler.passes.flatten_signature import FlattenSignature
+from callmodule._compiler.passes.fold_branches import FoldBranches
+from callmodule._compiler.passes.forward_invariants import ForwardInvariants
+from callmodule._compiler.passes.freeze_arguments import FreezeArguments
+from callmodule._compiler.passes.if_conversion import IfConversion
+from callmodule._compiler.passes.inline_calls import InlineCalls
+from callmodule._compiler.passes.inline_resources import InlineResources
+from callmodule._compiler.passes.isolate_assertions import IsolateAssertions
+from callmodule._compiler.passes.lift_weights import Lifted, LiftWeights
+from callmodule._compiler.passes.pad_convolutions import PadConvolutions
+from callmodule._compiler.passes.refine_shapes import AssertionFailure, RefineShapes
+from callmodule._compiler.passes.refuse_unsupported import RefuseUnsupported
+from callmodule._compiler.passes.reset_boundary import ResetBoundary
+from callmodule._compiler.passes.upgrade_kernels import UpgradeKernels
+from callmodule._compiler.passes.validate import Validate
+from callmodule._core.program import HLO_FORMATS, Description, Interface, Parameter, Prepared, Request, Verdict
+from callmodule._core.signature import ArrayType, Shape, solve
+from callmodule._ir import parsing
+from callmodule._xla import mlir
+from callmodule.errors import ArgumentError
+
+
+def bind_to_platform(module: ir.Module, description: Description, platform: str) -> None:
+    """Leave one flat `main` for `platform` that takes the kept inputs, still polymorphic and with its weights."""
+    convention, main = description.convention, ir.main(module)
+    Validate(allow_mhlo=description.origin.format in HLO_FORMATS).run(module)
+    sides = (ir.body(main).arguments.types[convention.leading_arguments :], ir.result_types(main))
+    convention.check_tokens(*([index for index, type_ in enumerate(types) if ir.is_token(type_)] for types in sides))
+    passes: list[Pass] = [
+        *([DropAssertions(description.unchecked_functions)] if description.unchecked_functions else []),
+        InlineResources(),
+        BindPlatform(platform, convention.platforms, unchecked="platform" in convention.disabled_checks),
+        BindDimensions(convention.dim_args_spec),
+        InlineCalls(),
+        FlattenSignature(),
+        ForwardInvariants(),
+        FoldBranches(),
+        *([] if convention.enforces_assertions else [DropAssertions()]),
+        *([DropShardings()] if description.device_count == 1 else []),
+        ResetBoundary(),
+        UpgradeKernels(),
+        IfConversion(strict=True),
+    ]
+    for rewrite in passes:
+        rewrite.run(module)
+    parsing.run_native(module, "canonicalize,cse,symbol-dce")
+    boundary.check(ir.main(module), description)
+    RefuseUnsupported(description.device_count).run(module)
+    ir.set_parameters(ir.main(module), [Parameter("input", position) for position in description.signature.kept])
+
+
+def prepare(
+    module: ir.Module, description: Description, platform: str, precompute: bool = True
+) -> tuple[Prepared, Lifted]:
+    """Do all that can be done without knowing the shapes. This uses `module` up."""
+    bind_to_platform(module, description, platform)
+    lifted = LiftWeights(precompute=precompute).run(module)
+    kernels = sorted({ir.target(op) for op in ir.walk(module, ir.CUSTOM_CALL)} | _recipe_kernels(lifted))
+    parsing.run_native(module, "strip-debuginfo")
+    lifted_module, shardy = mlir.bytecode(module), ir.uses_shardy(module)
+    assertions = ir.custom_calls(module, "shape_assertion")
+    messages = " ".join(ir.text(op, "error_message") for op in assertions)
+    constraints = dict.fromkeys(re.findall(r"symbolic shape constraint (.*?)\. Expected", messages, re.DOTALL))
+    deciding = size_inputs.find(ir.main(module))
+    if assertions:
+        IsolateAssertions().run(module)
+    checks = mlir.bytecode(module) if assertions else b""
+    return Prepared(lifted_module, checks, tuple(kernels), tuple(constraints), deciding, shardy), lifted
+
+
+def _recipe_kernels(lifted: Lifted) -> set[str]:
+    return set(map(ir.target, ir.walk(parsing.parse(lifted.recipe), ir.CUSTOM_CALL))) if lifted.recipe else set()
+
+
+def freeze(module: ir.Module, values: Mapping[Parameter, Any]) -> None:
+    """Replace those of these parameters that main has with constants."""
+    roles = ir.parameters(ir.main(module))
+    FreezeArguments({index: values[role] for index, role in enumerate(roles) if role in values}).run(module)
+
+
+def refine(module: ir.Module, request: Request) -> None:
+    """Make a prepared module static. The inputs whose values decide shapes become constants."""
+    main = ir.main(module)
+    requested = [
+        ArrayType(request.shapes[parameter.position], ir.dtype_of(type_))
+        for parameter, type_ in zip(ir.parameters(main), ir.body(main).arguments.types, strict=True)
+        if parameter.role == "input"
+    ]
+    freeze(
+        module,
+        {Parameter("input", at): np.reshape(elements, request.shapes[at]) for at, elements in request.size_values},
+    )
+    types = [
+        ir.tensor_type(request.shapes[parameter.position], ir.dtype_of(type_)) if parameter.role == "input" else type_
+        for parameter, type_ in zip(ir.parameters(main), ir.body(main).arguments.types, strict=True)
+    ]
+    try:
+        RefineShapes(tuple(map(str, types))).run(module)
+    except AssertionFailure as error:
+        raise ArgumentError(error.message) from None
+    except ir.ModuleError as error:
+        raise ArgumentError(f"for arguments ({', '.join(map(str, requested[:8]))}), {error.message}") from None
+
+
+def check_shapes(prepared: Prepared, description: Description, request: Request) -> None:
+    """Check the shapes against the module's assertions, whose messages are the better ones, and then its signature."""
+    if prepared.assertions:
+        with parsing.opened(prepared.assertions) as module:
+            refine(module, request)
+    if description.convention.checks_shapes:
+        solve(description.signature.inputs, request.shapes)
+
+
+def specialize(module: ir.Module, request: Request, *, for_one_cpu: bool = False) -> None:
+    """Make a prepared module ready to compile."""
+    if request.donated:
+        roles, donated = ir.parameters(ir.main(module)), [Parameter("input", at) for at in request.donated]
+        ResetBoundary(tuple(index for index, role in enumerate(roles) if role in donated)).run(module)
+    refine(module, request)
+    IfConversion(strict=True).run(module)
+    if for_one_cpu:
+        PadConvolutions().run(module)
+
+
+def interface_of(module: ir.Module) -> Interface:
+    """Of a static module. If its main lists no parameters, they are all inputs."""
+    main = ir.main(module)
+    arguments = tuple(map(ir.array_type, ir.body(main).arguments.types))
+    roles = ir.parameters(main) if ir.has_parameters(main) else [Parameter("input", at) for at in range(len(arguments))]
+    return Interface(tuple(roles), arguments, tuple(map(ir.array_type, ir.result_types(main))))
+
+
+def result_shapes(prepared: Prepared, request: Request) -> tuple[Shape, ...]:
+    with parsing.opened(prepared.module) as module:
+        refine(module, request)
+        return tuple(result.shape for result in interface_of(module).results)
+
+
+def row_verdicts(prepared: Prepared, description: Description) -> dict[str, Verdict]:
+    from callmodule._compiler.analysis import rows
+
+    with parsing.opened(prepared.module) as module:
+        return rows.verdicts(module, description, prepared)

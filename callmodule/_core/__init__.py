@@ -1,0 +1,1 @@
+"""Plain data: sizes, dtypes, trees, signatures and programs. Nothing here imports jaxlib."""

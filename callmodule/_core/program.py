@@ -1,0 +1,137 @@
+"""A model as data, at each stage on its way from a file to an executable. It knows no device."""
+
+from enum import StrEnum
+from typing import Literal, NamedTuple
+
+from callmodule._core.convention import Convention
+from callmodule._core.signature import ArrayType, Shape, Signature
+
+
+class Format(StrEnum):
+    """What a model was read from. The values are for reports."""
+
+    JAX_EXPORT = "jax.export"
+    SAVED_MODEL = "SavedModel"
+    STABLEHLO_TEXT = "StableHLO text"
+    STABLEHLO_BYTECODE = "StableHLO bytecode"
+    STABLEHLO_ARTIFACT = "StableHLO portable artifact"
+    HLO_TEXT = "HLO (text)"
+    HLO_MODULE_PROTO = "HLO (HloModuleProto)"
+    HLO_PROTO = "HLO (HloProto)"
+    HLO_SNAPSHOT = "HLO (HloSnapshot)"
+
+
+HLO_FORMATS = (Format.HLO_TEXT, Format.HLO_MODULE_PROTO, Format.HLO_PROTO, Format.HLO_SNAPSHOT)
+
+
+class Origin(NamedTuple):
+    """Where a model came from."""
+
+    format: Format
+    producer: str = ""
+    producer_version: str = ""
+    stablehlo_version: str = ""
+
+    @property
+    def made_by(self) -> str:
+        return f"{self.producer} {self.producer_version}".strip()
+
+
+class Description(NamedTuple):
+    """All that a reader finds besides the module. It is small, so a restart reads it from the cache."""
+
+    convention: Convention
+    signature: Signature
+    origin: Origin
+    device_count: int = 1
+    unchecked_functions: tuple[str, ...] = ()
+    """Functions whose shape assertions are not enforced, though the convention enforces those of the others."""
+
+
+class Export(NamedTuple):
+    """What a reader gives: StableHLO with a `main`, as its producer wrote it."""
+
+    module: bytes
+    description: Description
+
+
+class ReadOptions(NamedTuple):
+    """What the caller says about an artifact. None leaves it to the artifact."""
+
+    platforms: tuple[str, ...] | None = None
+    version: int | None = None
+    dim_args_spec: tuple[str | int, ...] | None = None
+    disabled_checks: tuple[str, ...] = ()
+    has_token_input_output: bool | None = None
+    signature: str | None = None
+    gradient_order: int = 0
+    """0 for the function, 1 for its VJP, and so on."""
+
+
+class Parameter(NamedTuple):
+    """The role of one of main's arguments."""
+
+    role: Literal["input", "weight"]
+    position: int
+    """Among the signature's flat inputs, or among the lifted weights."""
+
+
+class Prepared(NamedTuple):
+    """A program for one platform, still polymorphic, and without its weights."""
+
+    module: bytes
+    """Its `main` lists the role of each of its parameters."""
+    assertions: bytes
+    """The same module with only the shape assertions left. Empty if it has none."""
+    kernels: tuple[str, ...]
+    constraints: tuple[str, ...]
+    size_inputs: tuple[int, ...]
+    """The flat inputs whose values decide shapes."""
+    uses_shardy: bool
+
+
+class SizeValue(NamedTuple):
+    """The value of an input that decides shapes."""
+
+    position: int
+    elements: tuple[int, ...]
+
+
+class Request(NamedTuple):
+    """What an executable is compiled for. Positions count all the flat inputs."""
+
+    shapes: tuple[Shape, ...]
+    size_values: tuple[SizeValue, ...] = ()
+    donated: tuple[int, ...] = ()
+
+
+class Interface(NamedTuple):
+    """What a static `main` takes and gives."""
+
+    parameters: tuple[Parameter, ...]
+    arguments: tuple[ArrayType, ...]
+    results: tuple[ArrayType, ...]
+
+
+class Verdict(NamedTuple):
+    """Whether the rows along one dimension variable are independent."""
+
+    obstacle: str
+    """What prevents the proof. Empty if nothing does."""
+    output_axes: tuple[int | None, ...]
+    """Where each output has its rows. None for one that does not depend on them."""
+
+    @property
+    def is_proved(self) -> bool:
+        return not self.obstacle
+
+
+class Cluster(NamedTuple):
+    """The processes that run one sharded model together. Each makes the same calls, with the same arguments."""
+
+    coordinator: str
+    """`host:port`, where process 0 listens."""
+    process_count: int
+    process_id: int
+    timeout: int = 30
+    """The seconds to wait for the others: to join, and before one that has gone silent counts as dead."""

@@ -1,0 +1,107 @@
+"""The nesting of a model's arguments and results: tuples, lists, dicts and JAX's custom nodes."""
+
+import collections
+import functools
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from callmodule.errors import ArgumentError, listed
+
+
+class Tree(NamedTuple):
+    kind: str
+    """leaf, none, tuple, list, dict, ordered_dict, namedtuple, or custom for a class that only its author knows."""
+    children: tuple["Tree", ...] = ()
+    keys: tuple[str, ...] = ()
+    """The children's names, for the kinds that have them."""
+    class_name: str = ""
+
+    def paths(self) -> Iterator[tuple[str, ...]]:
+        """The way to each leaf, in flat order."""
+        if self.kind == "leaf":
+            yield ()
+        for label, child in self._labelled():
+            for path in child.paths():
+                yield (label, *path)
+
+    def flatten(self, value: Any, place: str, leaves: list[Any]) -> None:
+        """Append the leaves of `value`, which `place` names in errors."""
+        if self.kind == "leaf":
+            leaves.append(value)
+        elif self.kind == "none":
+            if value is not None:
+                raise ArgumentError(f"{place} was None in the export, but is a {type(value).__name__} here")
+        else:
+            for (label, child), item in zip(self._labelled(), self._items(value, place), strict=True):
+                child.flatten(item, f"{place}[{label!r}]" if self.keys else f"{place}[{label}]", leaves)
+
+    def build(self, leaves: Iterator[Any]) -> Any:
+        if self.kind == "leaf":
+            return next(leaves)
+        if self.kind == "none":
+            return None
+        items = [child.build(leaves) for child in self.children]
+        if self.kind == "namedtuple":
+            return _namedtuple(self.class_name, self.keys)(*items)
+        if self.kind in ("dict", "ordered_dict"):
+            return (dict if self.kind == "dict" else collections.OrderedDict)(zip(self.keys, items, strict=True))
+        return items if self.kind == "list" else tuple(items)
+
+    def without(self, dropped: Iterator[bool]) -> "Tree | None":
+        """The tree without the leaves that `dropped` marks. A node that loses all its children goes too."""
+        if self.kind == "leaf":
+            return None if next(dropped) else self
+        children = [child.without(dropped) for child in self.children]
+        kept = [index for index, child in enumerate(children) if child is not None]
+        if children and not kept:
+            return None
+        keys = tuple(self.keys[index] for index in kept) if self.keys else ()
+        return self._replace(children=tuple(child for child in children if child is not None), keys=keys)
+
+    def _labelled(self) -> Iterator[tuple[str, "Tree"]]:
+        return zip(self.keys or map(str, range(len(self.children))), self.children, strict=True)
+
+    def _items(self, value: Any, place: str) -> Sequence[Any]:
+        is_dict = self.kind in ("dict", "ordered_dict")
+        if isinstance(value, Mapping) and (is_dict or self.keys):
+            if value.keys() != set(self.keys):
+                raise ArgumentError(f"{place} must have the keys: {listed(self.keys)}; it has: {listed(value)}")
+            return [value[key] for key in self.keys]
+        if self.kind == "namedtuple" and all(key in getattr(value, "_fields", ()) for key in self.keys):
+            return [getattr(value, key) for key in self.keys]
+        if self.kind in ("custom", "namedtuple") and not isinstance(value, tuple | list):
+            value = _registered_children(value)
+        if is_dict or not isinstance(value, tuple | list):
+            expected = f"dict with the keys: {listed(self.keys)}" if is_dict else f"tuple of {len(self.children)} items"
+            raise ArgumentError(f"{place} must be a {expected}; it is a {type(value).__name__}")
+        if len(value) != len(self.children):
+            raise ArgumentError(f"{place} must have {len(self.children)} items, but has {len(value)}")
+        return value
+
+
+LEAF = Tree("leaf")
+
+
+def flat_tuple(count: int) -> Tree:
+    return Tree("tuple", (LEAF,) * count)
+
+
+def call_tree(args: Tree, kwargs: Tree | None = None) -> Tree:
+    """The tree of a whole call: the pair of positional and keyword arguments."""
+    return Tree("tuple", (args, kwargs or Tree("dict")))
+
+
+@functools.lru_cache(maxsize=256)
+def _namedtuple(class_name: str, fields: tuple[str, ...]) -> Any:
+    made: Any = collections.namedtuple("Node", fields, rename=True)  # type: ignore[misc]
+    made.__name__ = made.__qualname__ = class_name.rpartition(".")[2].replace("\0", "") or "Node"
+    return made
+
+
+def _registered_children(value: Any) -> Any:
+    """The children of a custom node. Only a process that already uses jax can know their order."""
+    if "jax" not in sys.modules:
+        return value
+    children, _ = sys.modules["jax"].tree_util.tree_flatten(value, is_leaf=lambda node: node is not value)
+    return value if len(children) == 1 and children[0] is value else children

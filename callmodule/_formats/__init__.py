@@ -1,0 +1,1 @@
+"""Files: reading models and arrays, and writing them again."""

@@ -1,0 +1,1 @@
+"""HLO as text and as a proto."""

@@ -1,0 +1,57 @@
+"""From bytes to an Export, with a file for each format. Readers translate; they never rewrite."""
+
+from callmodule._core.convention import Convention
+from callmodule._core.log import log
+from callmodule._core.program import Export, ReadOptions
+from callmodule._formats import texts
+from callmodule._formats.readers import jax_export, stablehlo
+from callmodule._formats.source import Content, Source
+from callmodule._ir import parsing
+from callmodule.errors import CallModuleError
+
+
+def read(source: Source, options: ReadOptions) -> Export:
+    """The format is recognised by the content."""
+    if options.gradient_order and (source.is_folder or not jax_export.recognises(source.content())):
+        raise CallModuleError("the model carries no gradient (VJP): only a jax.export file can")
+    if source.is_folder:
+        from callmodule._formats.readers import saved_model
+
+        export = saved_model.read(source, options)
+    elif options.signature is not None:
+        raise CallModuleError("only a SavedModel has signatures to choose from")
+    else:
+        export = _read_file(source.content(), options)
+    _check_agreement(export.description.convention, options)
+    signature, origin = export.description.signature, export.description.origin
+    log.debug(
+        "read %s: %s, %d bytes of module, %d inputs and %d outputs",
+        source.name or "a model from memory",
+        origin.format,
+        len(export.module),
+        len(signature.inputs),
+        len(signature.outputs),
+    )
+    return export
+
+
+def _read_file(content: Content, options: ReadOptions) -> Export:
+    if jax_export.recognises(content):
+        return jax_export.read(content, options)
+    texts.refuse_other_kinds(content)
+    data = content[:]
+    if data.startswith(parsing.BYTECODE_MAGIC):
+        return stablehlo.read(data, options)
+    from callmodule._formats.readers import hlo
+
+    if hlo.recognises(data):
+        return hlo.read(data, options)
+    return stablehlo.read(texts.decode(data).encode(), options)
+
+
+def _check_agreement(convention: Convention, options: ReadOptions) -> None:
+    convention.check()
+    for name in ("platforms", "version", "dim_args_spec"):
+        given, actual = getattr(options, name), getattr(convention, name)
+        if given and given != actual:
+            raise CallModuleError(f"{name} was given as {given}, but the artifact says {actual}; leave it out")

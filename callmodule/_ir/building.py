@@ -1,0 +1,91 @@
+"""Making new ops at the insertion point."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from callmodule._ir.handles import Op, Type, Value
+from callmodule._ir.types import dtype_of, shape_of, tensor_type, tuple_types
+from callmodule._xla.mlir import ir as mlir
+from callmodule._xla.mlir import stablehlo
+
+
+def tuple_items(value: Value) -> list[Value]:
+    i32 = mlir.IntegerType.get_signless(32)
+    types = enumerate(tuple_types(value.type))
+    return [emit("get_tuple_element", [value], type_, index=mlir.IntegerAttr.get(i32, i)) for i, type_ in types]
+
+
+def create(
+    name: str,
+    operands: Iterable[Value],
+    results: Sequence[Type],
+    attributes: Mapping[str, Any] | None = None,
+    regions: int = 0,
+) -> Op:
+    """A new op at the insertion point."""
+    op: Op = mlir.Operation.create(name, list(results), list(operands), dict(attributes or {}), regions=regions)
+    return op.operation
+
+
+def rebuild(op: Op, operands: Sequence[Value], results: Sequence[Type]) -> Op:
+    """A new op before `op`, with its name and attributes, that takes over its regions."""
+    attributes = {name: op.attributes[name] for name in op.attributes}
+    point = mlir.InsertionPoint(op)
+    new: Op = mlir.Operation.create(op.name, results, operands, attributes, None, len(op.regions), op.location, point)
+    for old_region, region in zip(op.regions, new.regions, strict=True):
+        old_region.blocks[0].append_to(region)
+    return new.operation
+
+
+def emit(name: str, operands: Sequence[Value], result: Type, **attributes: Any) -> Value:
+    """The result of a new StableHLO op at the insertion point."""
+    return create(f"stablehlo.{name}", operands, [result], attributes).result
+
+
+def cast(value: Value, type_: Type) -> Value:
+    """`value` as `type_`, which may differ in its element type or in which sizes it knows."""
+    return value if value.type == type_ else emit("convert", [value], type_)
+
+
+def dimension_size(array: Value, axis: int) -> Value:
+    dimension = mlir.IntegerAttr.get(mlir.IntegerType.get_signless(64), axis)
+    return emit("get_dimension_size", [array], mlir.Type.parse("tensor<i32>"), dimension=dimension)
+
+
+def compare(direction: str, left: Value, right: Value) -> Value:
+    attribute = stablehlo.ComparisonDirectionAttr.get(direction)
+    return emit(
+        "compare", [left, right], tensor_type(shape_of(left.type), np.dtype(bool)), comparison_direction=attribute
+    )
+
+
+def axes(numbers: Iterable[int]) -> Any:
+    """A list of integers as an attribute."""
+    return mlir.DenseI64ArrayAttr.get(list(numbers))
+
+
+def reduce(
+    operands: Sequence[Value], starts: Sequence[Value], over: Sequence[int], names: Sequence[str]
+) -> list[Value]:
+    """Reduce each operand over some axes, with the binary op that `names` gives for it."""
+    shape = tuple(size for axis, size in enumerate(shape_of(operands[0].type) or ()) if axis not in over)
+    types = [tensor_type(shape, dtype_of(operand.type)) for operand in operands]
+    op = create("stablehlo.reduce", [*operands, *starts], types, {"dimensions": axes(over)}, regions=1)
+    block = op.regions[0].blocks.append(*(start.type for start in [*starts, *starts]))
+    with mlir.InsertionPoint(block):
+        pairs = [(block.arguments[index], block.arguments[index + len(starts)]) for index in range(len(starts))]
+        create(
+            "stablehlo.return", [emit(name, pair, pair[0].type) for name, pair in zip(names, pairs, strict=True)], []
+        )
+    return list(op.results)
+
+
+def branch(condition: Value, result: Type, if_true: Callable[[], Value], if_false: Callable[[], Value]) -> Value:
+    """An `if` with one result. Each function emits the ops of its branch."""
+    op = create("stablehlo.if", [condition], [result], regions=2)
+    for region, build in zip(op.regions, (if_true, if_false), strict=True):
+        with mlir.InsertionPoint(region.blocks.append()):
+            create("stablehlo.return", [build()], [])
+    return op.result

@@ -1,0 +1,70 @@
+"""Errors at a place in a module, and the reasons that passes give for leaving an op alone."""
+
+import contextlib
+import contextvars
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from callmodule._core.escaping import printable
+from callmodule._ir.handles import Op
+from callmodule.errors import CallModuleError
+
+
+class Remark(NamedTuple):
+    line: int | None
+    reason: str
+
+
+_remarks: contextvars.ContextVar[list[Remark] | None] = contextvars.ContextVar("remarks", default=None)
+
+
+def line_of(location: Any) -> int | None:
+    """The line of the module's own text that a location stands for, if it does."""
+    found = re.search(r'"-":(\d+):\d+', str(location))
+    return int(found[1]) if found else None
+
+
+def source_of(location: Any) -> str:
+    """Where the exporter says that an op came from, as `file:line:column`. Empty if it does not say."""
+    for file, line, column in re.findall(r'"((?:[^"\\]|\\.)*)":(\d+):(\d+)', str(location)):
+        if file != "-":
+            return f"{printable(unescaped(file).decode(errors='backslashreplace'))}:{line}:{column}"
+    return ""
+
+
+def unescaped(text: str) -> bytes:
+    """MLIR prints a backslash twice, and any other special byte as a backslash and two hexadecimal digits."""
+    return re.sub(
+        rb"\\(\\|[0-9A-F]{2})", lambda found: b"\\" if found[1] == b"\\" else bytes([int(found[1], 16)]), text.encode()
+    )
+
+
+class ModuleError(CallModuleError):
+    """A fault at one place in a module."""
+
+    def __init__(self, message: str, location: Any = None) -> None:
+        self.message = message
+        self.line = line_of(location)
+        place = f"line {self.line}" if self.line else source_of(location)
+        super().__init__(f"{place}: {message}" if place else message)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ModuleError, (str(self),)
+
+
+def decline(op: Op, why: str) -> None:
+    """Say why a pass left `op` alone, if anybody listens."""
+    if (found := _remarks.get()) is not None:
+        found.append(Remark(line_of(op.location), why))
+
+
+@contextlib.contextmanager
+def remarks() -> Iterator[list[Remark]]:
+    """Collects what `decline` says."""
+    found: list[Remark] = []
+    token = _remarks.set(found)
+    try:
+        yield found
+    finally:
+        _remarks.reset(token)

@@ -1,0 +1,144 @@
+"""Walking ops, and reading what they are and do."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from callmodule._ir.attributes import integers, text
+from callmodule._ir.handles import Block, Module, Op, Value
+from callmodule._xla.mlir import ir as mlir
+
+CONSTANT = "stablehlo.constant"
+CUSTOM_CALL = "stablehlo.custom_call"
+BRANCHES = ("stablehlo.case", "stablehlo.if")
+MANUAL = "sdy.manual_computation"
+_EFFECTFUL = {
+    f"stablehlo.{name}"
+    for name in (
+        *("after_all", "create_token", "infeed", "outfeed", "recv", "send", "rng", "partition_id", "replica_id"),
+        *("all_gather", "all_reduce", "all_to_all", "collective_broadcast", "collective_permute", "reduce_scatter"),
+    )
+}
+_SHAPE_OPERANDS = {
+    "stablehlo.dynamic_broadcast_in_dim": slice(1, 2),
+    "stablehlo.dynamic_conv": slice(2, 3),
+    "stablehlo.dynamic_gather": slice(2, 3),
+    "stablehlo.dynamic_iota": slice(0, 1),
+    "stablehlo.dynamic_pad": slice(2, 5),
+    "stablehlo.dynamic_reshape": slice(1, 2),
+    "stablehlo.real_dynamic_slice": slice(1, 4),
+    "stablehlo.dynamic_reduce_window": slice(-5, None),
+    "stablehlo.dynamic_rng_bit_generator": slice(-1, None),
+    "stablehlo.dynamic_top_k": slice(-1, None),
+    "stablehlo.dynamic_approx_top_k": slice(-1, None),
+}
+
+
+def walk(root: Op | Module, *names: str) -> list[Op]:
+    """`root` and all the ops in it, or those with these names, outer before inner and earlier before later."""
+    found: list[Op] = []
+    advance = mlir.WalkResult.ADVANCE
+
+    def visit(op: Op) -> Any:
+        if not names or op.name in names:
+            found.append(op)
+        return advance
+
+    root.operation.walk(visit, mlir.WalkOrder.PRE_ORDER)
+    return found
+
+
+def ops(block: Block) -> list[Op]:
+    return [op.operation for op in block.operations]
+
+
+def blocks(op: Op) -> list[Block]:
+    return [block for region in op.regions for block in region.blocks]
+
+
+def body(op: Op) -> Block:
+    return op.regions[0].blocks[0]
+
+
+def terminator(block: Block) -> Op:
+    return block.operations[len(block.operations) - 1].operation
+
+
+def producer(value: Value) -> Op | None:
+    """The op whose result `value` is; None for an argument."""
+    owner = value.owner
+    return None if isinstance(owner, mlir.Block) else owner.operation
+
+
+def defining(value: Value) -> Op:
+    """`producer`, for a value that is known to be a result."""
+    op: Op = value.owner
+    return op.operation
+
+
+def is_used(value: Value) -> bool:
+    return next(iter(value.uses), None) is not None
+
+
+def captured(op: Op) -> list[Value]:
+    """The values from outside `op` that its regions use."""
+    inner = walk(op)[1:]
+    defined = {result for nested in inner for result in nested.results}
+    defined.update(argument for nested in (op, *inner) for block in blocks(nested) for argument in block.arguments)
+    return list(dict.fromkeys(value for nested in inner for value in nested.operands if value not in defined))
+
+
+def replace(op: Op, values: Iterable[Value]) -> None:
+    for result, value in zip(op.results, list(values), strict=True):
+        result.replace_all_uses_with(value)
+    op.erase()
+
+
+def target(op: Op) -> str:
+    """The kernel that a custom call names; empty for any other op."""
+    return text(op, "call_target_name") if op.name == CUSTOM_CALL else ""
+
+
+def custom_calls(root: Op | Module, name: str) -> list[Op]:
+    return [op for op in walk(root, CUSTOM_CALL) if target(op) == name]
+
+
+def shape_operands(op: Op) -> list[Value]:
+    """The operands of a dynamic op that give sizes."""
+    name = target(op) or op.name
+    found = list(op.operands)[_SHAPE_OPERANDS[name]] if name in _SHAPE_OPERANDS else []
+    if op.name == CUSTOM_CALL:
+        found += [op.operands[i] for i in integers(op, "indices_of_shape_operands") if 0 <= i < len(op.operands)]
+    return found
+
+
+def has_effect(op: Op) -> bool:
+    """Whether the op does more than compute its results. The ops in its regions are not looked at."""
+    return op.name in _EFFECTFUL or ("has_side_effect" in op.attributes and op.attributes["has_side_effect"].value)
+
+
+def callees(op: Op) -> list[str]:
+    """The functions that `op` itself names."""
+    if op.name == CUSTOM_CALL:
+        return (
+            [symbol.value for symbol in op.attributes["called_computations"]]
+            if "called_computations" in op.attributes
+            else []
+        )
+    return [name for name in (text(op, "callee"), text(op, "decomposition")) if name]
+
+
+def uses_shardy(module: Module) -> bool:
+    attributes = module.operation.attributes
+    in_disguise = "mhlo.frontend_attributes" in attributes and "xla.sdy" in str(attributes["mhlo.frontend_attributes"])
+    return in_disguise or any(op.name == "sdy.mesh" for op in ops(module.body))
+
+
+def keep_only(function: Op, roots: list[Op]) -> None:
+    """Erase every op that neither `roots` nor the function's results need, even if it has a side effect."""
+    *others, end = ops(body(function))
+    kept, needed = set(roots), set(end.operands)
+    for op in reversed(others):
+        if op in kept or not needed.isdisjoint(op.results):
+            needed.update(op.operands, captured(op) if len(op.regions) else ())
+        else:
+            op.erase()

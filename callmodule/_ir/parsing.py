@@ -1,0 +1,101 @@
+"""From bytes to an MLIR module and back, with errors in the user's terms."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+from callmodule import _ir as ir
+from callmodule._ir import nesting
+from callmodule._xla import JAXLIB_VERSION, mlir
+from callmodule.errors import CallModuleError, gist
+
+BYTECODE_MAGIC = b"ML\xefR"
+
+
+def producer(data: bytes) -> str:
+    """What wrote this bytecode, from its header: `StableHLO_v1.22.0` or `MLIR22.0.0git`. Empty for text."""
+    found = re.match(BYTECODE_MAGIC + rb".([ -~]{1,80})\0", data, re.DOTALL)
+    return found[1].decode() if found else ""
+
+
+def stablehlo_version(data: bytes) -> str:
+    """Empty unless `data` is a portable artifact."""
+    found = re.fullmatch(r"StableHLO_v(\d+\.\d+\.\d+)", producer(data))
+    return found[1] if found else ""
+
+
+def is_newer(version: str, other: str) -> bool:
+    return list(map(int, version.split("."))) > list(map(int, other.split(".")))
+
+
+def parse(data: bytes, verified_by_writer: bool = True) -> ir.Module:
+    """A verified module in the current context, from text, bytecode or a portable artifact.
+
+    Bytecode that its writer verified can only fail by damage or by version, and the error says so.
+    """
+    is_text = not data.startswith(BYTECODE_MAGIC)
+    (nesting.check_text if is_text else nesting.check_bytecode)(data)
+    with mlir.diagnostics() as found:
+        try:
+            module: ir.Module = mlir.deserialize(data) if stablehlo_version(data) else mlir.parse(data)
+            # VHLO that another tool printed or wrote has no version in its header.
+            if any(op.name.startswith("vhlo.") for op in ir.ops(module.body)):
+                module = mlir.deserialize(data)
+            return module
+        except mlir.Failure as error:
+            found += _diagnostics(error)
+            location, message = found[0] if found else (None, str(error))
+            if is_text or not verified_by_writer:
+                raise ir.ModuleError(gist(message), location) from None
+            raise CallModuleError(_explain(data, "; ".join(gist(text) for _, text in found[:2]) or message)) from None
+
+
+def _explain(data: bytes, cause: str) -> str:
+    version, newest = stablehlo_version(data), mlir.newest_version()
+    if not version:
+        return (
+            f"cannot deserialize the bytecode, written by {producer(data) or 'an unknown tool'}: {cause}. It is "
+            "truncated or damaged, or from another MLIR: only a portable artifact can be read by every later release"
+        )
+    if is_newer(version, newest):
+        return (
+            f"the artifact is for StableHLO {version}, and jaxlib {JAXLIB_VERSION} reads up to {newest}: {cause}. "
+            f"Upgrade jaxlib, or run `callmodule convert --target-version {newest}` where jaxlib is newer"
+        )
+    return (
+        f"cannot deserialize the artifact (StableHLO {version}; jaxlib {JAXLIB_VERSION} reads up to {newest}): "
+        f"{cause}. It is truncated or damaged; download or export it again"
+    )
+
+
+def _diagnostics(error: Exception) -> list[tuple[object, str]]:
+    return [(entry.location, entry.message) for entry in getattr(error, "error_diagnostics", ())]
+
+
+@contextlib.contextmanager
+def opened(data: bytes) -> Iterator[ir.Module]:
+    """The module in a context of its own, so that threads share no IR and its memory is given back."""
+    with mlir.context():
+        yield parse(data)
+
+
+@contextlib.contextmanager
+def reported() -> Iterator[None]:
+    """Turns MLIR's first diagnostic for a failure into a ModuleError."""
+    with mlir.diagnostics() as found:
+        try:
+            yield
+        except mlir.Failure as error:
+            location, message = next(iter([*found, *_diagnostics(error)]), (None, str(error)))
+            raise ir.ModuleError(gist(message), location) from None
+
+
+def verify(module: ir.Module) -> None:
+    with reported():
+        module.operation.verify()
+
+
+def run_native(module: ir.Module, pipeline: str) -> None:
+    """Run passes of MLIR's or StableHLO's own."""
+    with reported():
+        mlir.pass_manager(pipeline).run(module.operation)

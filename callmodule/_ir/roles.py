@@ -1,0 +1,30 @@
+"""The list of main's parameters, which says what each argument is for.
+
+It is an attribute of main, so it travels with the module. `append_arguments` and `replace_arguments` keep it true.
+"""
+
+from collections.abc import Iterable
+
+from callmodule._core.program import Parameter
+from callmodule._ir.handles import Op
+from callmodule._xla.mlir import ir as mlir
+
+_ATTRIBUTE = "callmodule.parameters"
+
+
+def has_parameters(function: Op) -> bool:
+    return _ATTRIBUTE in function.attributes
+
+
+def parameters(function: Op) -> list[Parameter]:
+    entries = [entry.split() for entry in function.attributes[_ATTRIBUTE].value.split(",") if entry]
+    return [Parameter(role, int(position)) for role, position in entries]
+
+
+def set_parameters(function: Op, roles: Iterable[Parameter]) -> None:
+    function.attributes[_ATTRIBUTE] = mlir.StringAttr.get(",".join(f"{role} {position}" for role, position in roles))
+
+
+def forget_parameters(function: Op) -> None:
+    """For a module that leaves callmodule."""
+    del function.attributes[_ATTRIBUTE]

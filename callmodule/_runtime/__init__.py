@@ -1,0 +1,1 @@
+"""Running a program: devices, weights, executables, and the stores that keep them."""

@@ -1,0 +1,116 @@
+"""Arrays on a device: results that stay there, and weights."""
+
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from callmodule._core import dtypes
+from callmodule._core.dtypes import Array, DType
+from callmodule._core.signature import Shape, describe
+from callmodule._xla.client import Aval, Buffer, Devices, Placement, aligned_copies, refuse_after_fork
+from callmodule.errors import ArgumentError
+
+
+class DeviceArray:
+    """An array that stays on a device. Pass it to the next call, or read it with `numpy.asarray`."""
+
+    __slots__ = ("_buffer", "_devices", "_lock", "_memory", "dtype", "shape")
+
+    def __init__(
+        self, buffer: Buffer, shape: Shape, dtype: DType, devices: Devices, memory: Array | None = None
+    ) -> None:
+        self._buffer = buffer
+        self._memory = memory
+        self._devices = devices
+        self._lock = threading.RLock()
+        """Held while the memory is read, since a donation would free it."""
+        self.shape = shape
+        self.dtype = dtype
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("reading an array from its device makes a copy")
+        refuse_after_fork()
+        with self._lock:
+            buffer, aval = self._live_buffer(), Aval(self.shape, self.dtype)
+            return np.array(self._devices.fetch(buffer, aval) if self._memory is None else self._memory, dtype)
+
+    def __repr__(self) -> str:
+        state = "donated" if self._buffer is None else f"on {self._devices.platform}"
+        return f"DeviceArray({describe(self.shape, self.dtype)}, {state})"
+
+    def _live_buffer(self) -> Buffer:
+        buffer = self._buffer
+        if buffer is None or buffer.is_deleted():
+            raise ArgumentError(f"this {describe(self.shape, self.dtype)} array was donated to an earlier call")
+        return buffer
+
+
+def devices_of(array: DeviceArray) -> Devices:
+    return array._devices
+
+
+def buffer_for(argument: "Argument", devices: Devices, placement: Placement, *, copy: bool) -> Buffer:
+    """The argument as an executable takes it. With `copy`, the buffer is not a NumPy array's own memory."""
+    if isinstance(argument, np.ndarray):
+        return devices.put(np.asarray(argument, order="C"), placement, copy=copy)
+    if isinstance(argument, Resident):
+        return argument.placed(placement)
+    if devices is argument._devices and placement.tiles is None:
+        return argument._live_buffer()
+    return devices.put(np.asarray(argument), placement)
+
+
+@contextlib.contextmanager
+def donating(arguments: Iterable[object]) -> Iterator[None]:
+    """No other thread reads the device arrays among `arguments` in the block. If it succeeds, they are used up."""
+    # Every thread takes the locks in the same order, so two donations cannot wait for each other.
+    donated = sorted((argument for argument in arguments if isinstance(argument, DeviceArray)), key=id)
+    with contextlib.ExitStack() as locks:
+        for array in donated:
+            locks.enter_context(array._lock)
+        yield
+        for array in donated:
+            array._buffer = None
+
+
+def upload(array: Array, devices: Devices) -> DeviceArray:
+    dtypes.to_mlir(array.dtype)
+    (copy,) = aligned_copies([array])
+    buffer = devices.put(copy, devices.whole)
+    buffer.block_until_ready()
+    return DeviceArray(buffer, array.shape, array.dtype, devices, copy if devices.host_memory else None)
+
+
+class Resident:
+    """A weight or a bound input. It is uploaded once for each way that executables spread it over the devices."""
+
+    def __init__(self, array: Array, devices: Devices) -> None:
+        """Takes `array` over, since the CPU uses it in place."""
+        self.shape: Shape = array.shape
+        self.dtype = array.dtype
+        self._devices = devices
+        self._lock = threading.Lock()
+        self._buffers: dict[str, Buffer] = {}
+        self._array: Array | None = array
+        if len(devices.all) == 1:
+            self.placed(devices.whole)
+            self._array = array if devices.host_memory else None
+
+    def placed(self, placement: Placement) -> Buffer:
+        if placement.name not in self._buffers:
+            with self._lock:
+                if placement.name not in self._buffers:
+                    self._buffers[placement.name] = self._devices.put(np.asarray(self), placement)
+        return self._buffers[placement.name]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if self._array is not None:
+            return self._array
+        return self._devices.fetch(self._buffers[""], Aval(self.shape, self.dtype))
+
+
+Argument: TypeAlias = Array | DeviceArray | Resident

@@ -1,0 +1,1 @@
+"""Padding calls up to a few sizes, so that few compiles serve many shapes, and merging calls row by row."""

@@ -1,0 +1,78 @@
+"""Choosing the devices that a model runs on."""
+
+import re
+
+from callmodule._core import limits
+from callmodule._core.convention import Convention
+from callmodule._core.program import Cluster
+from callmodule._xla import backends
+from callmodule._xla.client import Devices, refuse_after_fork
+from callmodule.errors import CallModuleError, listed
+
+ACCELERATORS = ("tpu", "cuda", "rocm")
+"""Best first."""
+
+
+def choose(device: str | None, convention: Convention, count: int = 1, cluster: Cluster | None = None) -> Devices:
+    """The named device, or else the best one that the model lists and the machine has."""
+    refuse_after_fork()
+    if cluster is not None:
+        return _join(cluster, device, convention, count)
+    if device is not None:
+        platform, first = parse(device)
+        convention.platform_index(platform)
+        return _open(platform, first, count)
+    # A listed platform comes before one that only the disabled check allows.
+    candidates = sorted(filter(convention.runs_on, (*ACCELERATORS, "cpu")), key=lambda p: p not in convention.platforms)
+    reasons = []
+    for platform in candidates:
+        try:
+            return _open(platform, 0, count)
+        except CallModuleError as error:
+            if platform == "cpu":
+                raise
+            reasons.append(f"{error}; ")
+    raise CallModuleError(
+        f"{''.join(reasons)}the platform cpu is not among the platforms required by the module: "
+        f"{listed(convention.platforms)}. Export it for the CPU too, or disable the check 'platform'"
+    )
+
+
+def _join(cluster: Cluster, device: str | None, convention: Convention, count: int) -> Devices:
+    from callmodule._xla import distributed
+
+    if not re.fullmatch(r".+:[0-9]{1,5}", cluster.coordinator):
+        raise CallModuleError(f"the coordinator's address must be host:port, not {cluster.coordinator!r}")
+    if not 0 <= cluster.process_id < cluster.process_count or cluster.timeout < 1:
+        raise CallModuleError(
+            f"the process id must be from 0 to the count less 1, and the timeout 1 or more: {cluster}"
+        )
+    if count % cluster.process_count:
+        raise CallModuleError(
+            f"the model's {count} device(s) cannot be shared evenly by {cluster.process_count} processes"
+        )
+    usable = [name for name in ACCELERATORS if name in convention.platforms and backends.has_plugin(name)]
+    platform = parse(device)[0] if device is not None else next(iter(usable), "cpu")
+    convention.platform_index(platform)
+    return distributed.join(platform, count, *cluster)
+
+
+def parse(device: str) -> tuple[str, int]:
+    """The platform and the index in a name such as `cuda:1`."""
+    found = re.fullmatch(r"(cpu|cuda|rocm|tpu|gpu)(?::([0-9]{1,6}))?", str(device).lower())
+    if not found:
+        raise CallModuleError(f"unknown device {device!r}; use cpu, cuda, rocm or tpu, perhaps with an index: cuda:1")
+    platform = found[1] if found[1] != "gpu" else "rocm" if backends.has_plugin("rocm") else "cuda"
+    return platform, int(found[2] or 0)
+
+
+def _open(platform: str, first: int, count: int) -> Devices:
+    if platform != "cpu":
+        if not backends.has_plugin(platform):
+            raise CallModuleError(f"the {platform} plugin is not installed (it comes with the extra [{platform}])")
+        return backends.accelerator(platform, first, count)
+    if first:
+        raise CallModuleError(f"there is no device cpu:{first}; use cpu")
+    if count > limits.CPU_DEVICES:
+        raise CallModuleError(f"the model needs {count} devices; the limit on the CPU is {limits.CPU_DEVICES}")
+    return backends.cpu(count)

@@ -1,0 +1,146 @@
+"""A program on its devices. For each request it finds an executable: in memory, on disk, or by compiling."""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from callmodule._core import dims, signature
+from callmodule._core.log import log
+from callmodule._core.program import Request, SizeValue, Verdict
+from callmodule._core.signature import Shape, describe
+from callmodule._core.sizes import Constraint
+from callmodule._runtime import background, kernels, weights
+from callmodule._runtime.artifact import Artifact
+from callmodule._runtime.background import Background
+from callmodule._runtime.executable import Executable
+from callmodule._runtime.stores.memory_cache import MemoryCache
+from callmodule._runtime.stores.store import Store
+from callmodule._xla import client
+from callmodule._xla.client import Devices
+from callmodule.errors import ArgumentError, NotCompiledError
+
+
+class Stats(NamedTuple):
+    """How often a model's calls and warm-ups found their executable in each place."""
+
+    compiles: int
+    disk_hits: int
+    memory_hits: int
+    executables: int
+    """How many are in memory now."""
+
+
+class Engine:
+    """Whatever needs MLIR is imported where it is used, since a restart from the cache must not load it."""
+
+    def __init__(self, artifact: Artifact, devices: Devices, max_executables: int) -> None:
+        self.artifact, self.devices, self.max_executables = artifact, devices, max_executables
+        self.description, self.signature = artifact.description, artifact.description.signature
+        self.memory = MemoryCache(max_executables)
+        self.store = Store(artifact.disk, artifact.key, devices)
+        self.prepared, self.weights = weights.prepare(artifact, devices, self.store)
+        with artifact.named_in_errors():
+            kernels.require(self.prepared.kernels, devices, self.description.origin)
+        self._compiles = self._disk_hits = 0
+
+    @property
+    def stats(self) -> Stats:
+        return Stats(self._compiles, self._disk_hits, self.memory.hits, len(self.memory))
+
+    @functools.cached_property
+    def constraints(self) -> list[Constraint]:
+        return list(map(dims.constraint, self.prepared.constraints))
+
+    def row_verdicts(self) -> dict[str, Verdict]:
+        """For each dimension variable, whether its rows are proved independent."""
+        if (verdicts := self.store.find_verdicts()) is None:
+            from callmodule._compiler import pipeline
+
+            verdicts = pipeline.row_verdicts(self.prepared, self.description)
+            self.store.save_verdicts(verdicts)
+        return verdicts
+
+    def request(self, arguments: Sequence[Any], donated: tuple[int, ...] = ()) -> Request:
+        """Each flat argument is an array. A shape will do, unless the argument's value decides shapes."""
+        values = []
+        for position in self.prepared.size_inputs:
+            if isinstance(arguments[position], tuple):
+                name = self.signature.inputs[position].name
+                raise ArgumentError(f"the value of {name} decides shapes, so an example array must be given for it")
+            values.append(SizeValue(position, tuple(np.asarray(arguments[position]).reshape(-1).tolist())))
+        return Request(tuple(map(signature.shape_of, arguments)), tuple(values), donated)
+
+    def check(self, request: Request) -> None:
+        """Refuse shapes that break a constraint, in the module's own words if it has them. This compiles nothing."""
+        from callmodule._compiler import pipeline
+
+        pipeline.check_shapes(self.prepared, self.description, request)
+
+    def result_shapes(self, request: Request) -> tuple[Shape, ...]:
+        """The shapes of the results, from refinement alone."""
+        from callmodule._compiler import pipeline
+
+        return pipeline.result_shapes(self.prepared, request)
+
+    def compile_all(self, requests: Iterable[Request], pin: bool) -> None:
+        """In parallel. With `pin`, the executables stay in memory for as long as the engine lives."""
+        unique = list(dict.fromkeys(requests))
+        if len(unique) > self.max_executables:
+            raise ArgumentError(
+                f"{len(unique)} sets of shapes would not stay in memory; load the model with a larger "
+                f"max_executables than {self.max_executables}"
+            )
+        if pin:
+            self.memory.pin(unique)
+        background.for_each(self.executable, unique)
+
+    def executable(self, request: Request, may_compile: bool = True) -> Executable:
+        with self.using(request, may_compile) as executable:
+            return executable
+
+    @contextlib.contextmanager
+    def using(self, request: Request, may_compile: bool) -> Iterator[Executable]:
+        """The executable. If it is new, it is written to the disk cache while the block runs."""
+        client.refuse_after_fork()
+        saving: list[Background[None]] = []
+
+        def build() -> Executable:
+            log.debug("memory cache miss for the shapes %s: they are new, or were evicted", request.shapes)
+            return self._restore(request) or self._compile(request, may_compile, saving)
+
+        try:
+            yield self.memory.get(request, build)
+        finally:
+            for task in saving:
+                task.result()
+
+    def _restore(self, request: Request) -> Executable | None:
+        if (found := self.store.find_executable(request, shardy=self.prepared.uses_shardy)) is None:
+            return None
+        compiled, size = found
+        self._disk_hits += 1
+        executable = Executable(self.devices, compiled, self.weights.resident(), request)
+        executable.size = size
+        return executable
+
+    def _compile(self, request: Request, may_compile: bool, saving: list[Background[None]]) -> Executable:
+        from callmodule._runtime import compiling
+
+        self.check(request)
+        if not may_compile:
+            inputs = self.signature.inputs
+            shown = ", ".join(describe(request.shapes[at], inputs[at].dtype) for at in self.signature.kept[-8:])
+            raise NotCompiledError(f"the model has not been compiled for ({shown}); warm it up for these shapes first")
+        compiled = compiling.compile_for(self.prepared, self.devices, request)
+        self._compiles += 1
+        executable = Executable(self.devices, compiled, self.weights.resident(), request)
+
+        def save() -> None:
+            executable.size = self.store.save_executable(request, compiled)
+            compiling.give_back_memory()
+
+        saving.append(Background(save))
+        return executable

@@ -1,0 +1,107 @@
+"""A module that is compiled for some devices and one set of shapes, and calling it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from callmodule._core.program import Interface, Request
+from callmodule._runtime import staging
+from callmodule._runtime.arrays import Argument, DeviceArray, Resident, buffer_for, donating
+from callmodule._xla import client
+from callmodule._xla.client import Aval, Buffer, Devices, Placement
+from callmodule.errors import CallModuleError, gist
+
+_ONLY_NUMPY = {np.ndarray}
+
+
+class Compiled(NamedTuple):
+    """What the compiler gives, and what the disk cache gives back."""
+
+    loaded: Any
+    """jaxlib's executable."""
+    interface: Interface
+    memory_needed: int
+    """The bytes of a call's results and temporaries."""
+
+
+class _Input(NamedTuple):
+    position: int
+    placement: Placement
+    is_donated: bool
+
+
+class Executable:
+    def __init__(
+        self, devices: Devices, compiled: Compiled, weights: Sequence[Resident] = (), request: Request | None = None
+    ) -> None:
+        _check_memory(devices, compiled.memory_needed)
+        parameters, arguments, results = compiled.interface
+        self.loaded = compiled.loaded
+        self.request = request or Request(tuple(argument.shape for argument in arguments))
+        self.results = tuple(Aval(*result) for result in results)
+        self.size = 0
+        """The bytes of its serialized form, as a measure of the memory that it holds."""
+        self.last_used = 0
+        self._devices = devices
+        # The inputs come before the weights.
+        placed = list(zip(parameters, devices.placements(self.loaded, len(parameters)), strict=True))
+        self._inputs = [
+            _Input(parameter.position, placement, parameter.position in self.request.donated)
+            for parameter, placement in placed
+            if parameter.role == "input"
+        ]
+        self._weights = [
+            weights[weight.position].placed(placement) for weight, placement in placed[len(self._inputs) :]
+        ]
+        self._result_placements = devices.result_placements(self.loaded, len(results))
+        self._handlers = list(map(devices.result_handler, self.results, self._result_placements))
+        is_small = results and staging.are_small([*arguments[: len(self._inputs)], *results])
+        self._staging = staging.Staging(devices) if is_small and devices.host_memory and len(devices.all) == 1 else None
+
+    def run(self, arguments: Sequence[Argument], on_device: bool = False) -> tuple[Any, ...]:
+        """`arguments` has every flat input, and they must already have the types that this was compiled for."""
+        client.refuse_after_fork()
+        passed: list[Any] = [arguments[entry.position] for entry in self._inputs]
+        try:
+            if self._staging is not None and not on_device and set(map(type, passed)) <= _ONLY_NUMPY:
+                frame = self._staging.fill(passed)
+                arrays = tuple(map(staging.read, self._start(frame.buffers), self.results))
+                self._staging.release(frame)
+                return arrays
+            results = self._run_in_place(passed)
+        except (client.Failure, ValueError, BufferError) as error:
+            raise CallModuleError(f"the call failed: {gist(error)}") from None
+        if not on_device:
+            return tuple(map(self._devices.fetch, results, self.results))
+        pairs = zip(results, self.results, strict=True)
+        return tuple([DeviceArray(buffer, aval.shape, aval.dtype, self._devices) for buffer, aval in pairs])
+
+    def _run_in_place(self, passed: Sequence[Argument]) -> list[Buffer]:
+        devices, pairs = self._devices, list(zip(passed, self._inputs, strict=True))
+        with donating([argument for argument, entry in pairs if entry.is_donated]):
+            buffers = [
+                buffer_for(argument, devices, entry.placement, copy=entry.is_donated) for argument, entry in pairs
+            ]
+            results = self._start(buffers)
+        # Until then XLA may read the caller's memory, and a failure has not been reported.
+        devices.wait(results)
+        if len(devices.all) > 1:
+            results = list(map(devices.gather, results, self.results, self._result_placements))
+            devices.wait(results)
+        return results
+
+    def _start(self, buffers: list[Buffer]) -> list[Buffer]:
+        results: list[Buffer] = self.loaded.execute_sharded(buffers + self._weights).consume_with_handlers(
+            self._handlers
+        )
+        return results
+
+
+def _check_memory(devices: Devices, needed: int) -> None:
+    limit = devices.memory_limit()
+    if limit is not None and not 0 <= needed <= limit:
+        raise CallModuleError(
+            f"a call at these shapes needs {needed / 2**30:,.1f} GiB of memory for its results and temporaries, "
+            f"and the {devices.platform} device has {limit / 2**30:,.1f} GiB; use smaller shapes"
+        )

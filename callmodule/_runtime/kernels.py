@@ -1,0 +1,79 @@
+"""Which custom calls a device can run."""
+
+import re
+from collections.abc import Iterable
+
+from callmodule._core.program import Origin
+from callmodule._xla import JAXLIB_VERSION, client
+from callmodule._xla import kernels as registry
+from callmodule._xla.client import Devices
+from callmodule.errors import CallModuleError, listed
+
+# Refinement or XLA's compiler replaces these, so they need no kernel.
+_COMPILED_AWAY = re.compile(
+    r"shape_assertion|(stablehlo|mhlo|xla\.sdy)\..*|Sharding|SPMDFullToShardShape|SPMDShardToFullShape"
+    r"|annotate_device_placement|MoveToHost|MoveToDevice|LayoutConstraint|AllocateBuffer|CreateBuffer|Pin|Unpin"
+    r"|TopK|ApproxTopK|Eigh|Qr|ProductOfElementaryHouseholderReflectors|PadToStatic|SliceToDynamic"
+)
+# Each platform's own. An accelerator's plugin registers them where this process cannot list them.
+_OF_PLATFORM = {
+    "cpu": re.compile(r"(lapack|cpu|tridiagonal)_\w+_ffi"),
+    "cuda": re.compile(r"cu(solver|sparse|blas|dnn)?_.*_(ffi|permutation)|mosaic_gpu.*|__cu(dnn|blas)\$.*|__gpu\$.*"),
+    "rocm": re.compile(r"hip(solver|sparse|blas)?_.*_(ffi|permutation)|__gpu\$.*"),
+    "tpu": re.compile(r"LuDecomposition|tpu_custom_call"),
+}
+_LAST_RELEASE_WITH = {
+    r"ducc_fft|dynamic_ducc_fft": "0.4.22",
+    r"(lapack|blas|cusolver|cublas|cusparse|cu|hip\w*)_\w+": "0.5",
+}
+
+
+def needed(targets: Iterable[str]) -> list[str]:
+    return [target for target in targets if not _COMPILED_AWAY.fullmatch(target)]
+
+
+def belongs_to(target: str, platform: str) -> bool:
+    return platform in _OF_PLATFORM and bool(_OF_PLATFORM[platform].fullmatch(target))
+
+
+def missing(targets: Iterable[str], devices: Devices) -> list[str]:
+    """Register jaxlib's own kernels among `targets`, and give those that the devices still lack."""
+    names = needed(targets)
+    if devices.platform == "cpu":
+        return sorted(registry.load_cpu_kernels(names))
+    return [name for name in names if not belongs_to(name, devices.platform) and is_unknown(name, devices)]
+
+
+def is_unknown(target: str, devices: Devices) -> bool:
+    """Compile a call to it. If the compiler complains of anything but a missing kernel, the kernel exists."""
+    name = "".join(f"\\{byte:02X}" for byte in target.encode())
+    for version in (4, 2):
+        probe = f"""func.func @main() -> tensor<f32> {{
+          %0 = stablehlo.custom_call @"{name}"() {{api_version = {version} : i32}} : () -> tensor<f32>
+          return %0 : tensor<f32>
+        }}"""
+        try:
+            devices.first().compile(probe, shardy=False)
+            return False
+        except client.Failure as error:
+            if not re.search(r"No (FFI handler )?registered|not registered|NOT_FOUND", str(error)):
+                return False
+    return True
+
+
+def require(targets: Iterable[str], devices: Devices, origin: Origin) -> None:
+    names = missing(targets, devices)
+    if not names:
+        return
+    cure = "Register each with callmodule.register_kernel before loading"
+    if any(name.startswith("check.") for name in names):
+        cure = "This is a self-checking program: run it with `callmodule check`"
+    for pattern, release in _LAST_RELEASE_WITH.items():
+        if any(re.fullmatch(pattern, name) and not name.endswith("_ffi") for name in names):
+            made_by = origin.made_by if origin.producer_version else f"JAX {release} or earlier"
+            version = f" (StableHLO {origin.stablehlo_version})" if origin.stablehlo_version else ""
+            cure = f"They came from {made_by}{version} and have no upgrade; export the model again with a newer JAX"
+    raise CallModuleError(
+        f"the model needs kernels that jaxlib {JAXLIB_VERSION} does not have for {devices.platform}: "
+        f"{listed(names, most=100)}. {cure}"
+    )

@@ -1,0 +1,159 @@
+"""An engine as one caller sees it: with some inputs bound, and with buckets or with results that stay on the device.
+
+`Model` is the public face of this. The commands, the server and `testing` use it directly.
+"""
+
+import itertools
+import operator
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from callmodule._core import dims, signature
+from callmodule._core.signature import Shapes
+from callmodule._core.tree import LEAF, Tree, call_tree, flat_tuple
+from callmodule._runtime.arguments import conform_input
+from callmodule._runtime.arrays import Argument, Resident
+from callmodule._runtime.engine import Engine
+from callmodule._runtime.executable import Executable
+from callmodule._xla.client import aligned_copies
+from callmodule.errors import ArgumentError, listed
+
+if TYPE_CHECKING:
+    from callmodule._runtime.batching.buckets import Buckets
+
+
+class Mode(NamedTuple):
+    """How a runner calls its engine. Positions count all the flat inputs."""
+
+    may_compile: bool = True
+    buckets: "Buckets | None" = None
+    bound: Mapping[int, Resident] = {}
+    on_device: bool = False
+    donated: tuple[int, ...] = ()
+
+
+class Runner:
+    def __init__(self, engine: Engine, mode: Mode) -> None:
+        self.engine, self.mode, self.signature = engine, mode, engine.signature
+        positions = range(len(self.signature.inputs))
+        self.free = [position for position in positions if position not in mode.bound]
+        """The positions of the inputs that a caller passes."""
+        self.inputs = tuple(self.signature.inputs[position] for position in self.free)
+        self.outputs = self.signature.outputs
+        is_bound = (position in mode.bound for position in positions)
+        args, kwargs = (tree.without(is_bound) for tree in self.signature.in_tree.children)
+        self.in_tree = call_tree(args or Tree("tuple"), kwargs)
+        self._is_flat = self.in_tree == call_tree(flat_tuple(len(self.free)))
+        self._returns_leaf = self.signature.out_tree == LEAF
+        self._template: list[Any] = [mode.bound.get(position) for position in positions]
+        self._ready: dict[Any, weakref.ref[Executable]] = {}
+        """The executables for argument types that have been checked. The engine decides how long they live."""
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Arguments and results have the structure that the function was exported with."""
+        results = self.run(args if self._is_flat and not kwargs else self._flatten(args, kwargs))
+        return results[0] if self._returns_leaf else self.signature.out_tree.build(iter(results))
+
+    def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        leaves: list[Any] = []
+        positional, named = self.in_tree.children
+        if named.children == (LEAF,) and not positional.children and len(args) == 1 and not kwargs:
+            return list(args)  # A sole input needs no name, as with TensorFlow's signatures.
+        positional.flatten(args, "args", leaves)
+        named.flatten(kwargs, "kwargs", leaves)
+        return leaves
+
+    def run(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
+        """One array for each of `inputs` in, and one for each of `outputs` out."""
+        try:
+            executable = self._ready[_types_of(leaves)]()
+        except (KeyError, AttributeError, TypeError):
+            executable = None
+        if executable is not None:
+            self.engine.memory.touch(executable)
+            return executable.run(self._with_bound(leaves) if self.mode.bound else leaves, self.mode.on_device)
+        if len(leaves) != len(self.inputs):
+            raise ArgumentError(
+                f"the model takes {len(self.inputs)} arguments ({listed(self.inputs)}), got {len(leaves)}"
+            )
+        conformed = [conform_input(leaf, self.signature, at) for leaf, at in zip(leaves, self.free, strict=True)]
+        if any(map(operator.is_not, conformed, leaves)):
+            return self.run(conformed)
+        return self._run_checked(conformed)
+
+    def _run_checked(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
+        arguments, buckets = self._with_bound(leaves), self.mode.buckets
+        request = self.engine.request(arguments, self.mode.donated)
+        if buckets is not None and all(type(leaf) is np.ndarray for leaf in leaves):
+            plan = buckets.planner.plan(request)
+            if plan.padded != request or self.engine.memory.peek(request) is None:
+                return buckets.call(plan, arguments, self.mode.may_compile)
+        with self.engine.using(request, self.mode.may_compile) as executable:
+            if not request.size_values:
+                ready, key = self._ready, _types_of(leaves)
+                ready[key] = weakref.ref(executable, lambda _: ready.pop(key, None))
+            return executable.run(arguments, self.mode.on_device)
+
+    def _with_bound(self, leaves: Sequence[Any]) -> list[Argument]:
+        arguments = self._template.copy()
+        for position, leaf in zip(self.free, leaves, strict=True):
+            arguments[position] = leaf
+        return arguments
+
+    def conformed(self, values: Mapping[Any, Any]) -> dict[int, np.ndarray]:
+        """Values for some of `inputs`, by name or index, as arrays by their position among all the flat inputs."""
+        given = {self.free[index]: value for index, value in signature.by_position(self.inputs, values).items()}
+        return {at: np.asarray(conform_input(value, self.signature, at)) for at, value in given.items()}
+
+    def known_sizes(self) -> dict[str, int]:
+        """The dimension variables that the bound inputs fix."""
+        specs = [self.signature.inputs[position] for position in self.mode.bound]
+        return signature.solve(specs, [array.shape for array in self.mode.bound.values()])
+
+    def size_ranges(self, sizes: Mapping[str, int]) -> dict[int, tuple[float, float]]:
+        """Ranges for made-up inputs. An input that decides shapes takes the size of the unnamed dimensions."""
+        size, deciding = sizes.get(dims.UNKNOWN, 2), self.engine.prepared.size_inputs
+        return {index: (size, size) for index, position in enumerate(self.free) if position in deciding}
+
+    def examples_for(self, shapes: Shapes) -> list[Any]:
+        """A shape or an array for every flat input, from the bound ones and from `shapes` for the others."""
+        return signature.complete(self.signature.inputs, self.mode.bound, shapes)
+
+    def warm_up(self, shapes: Sequence[Shapes], sizes: Mapping[str, int | Iterable[int]]) -> None:
+        """Compile for each of `shapes`, and for every combination of `sizes`."""
+        buckets, pin = self.mode.buckets, not self.mode.may_compile
+        choices = {name: values if isinstance(values, Iterable) else [values] for name, values in sizes.items()}
+        if buckets is not None and not shapes:
+            choices = {**buckets.planner.warmup_sizes(), **choices}
+        combinations = [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
+        if buckets is not None:
+            combinations = buckets.planner.one_for_each_bucket(combinations, given=sizes.keys())
+        examples = list(map(self.examples_for, [*shapes, *combinations] if sizes or not shapes else shapes))
+        requests = [self.engine.request(arguments, self.mode.donated) for arguments in examples]
+        if buckets is None:
+            self.engine.compile_all(requests, pin)
+        else:
+            buckets.warm_up(requests, examples, pin)
+
+    def bind(self, values: Mapping[Any, Any]) -> "Runner":
+        given, mode = self.conformed(values), self.mode
+        copies = aligned_copies(list(given.values()))
+        bound = {**mode.bound, **{at: Resident(a, self.engine.devices) for at, a in zip(given, copies, strict=True)}}
+        donated = tuple(position for position in mode.donated if position not in bound)
+        buckets = mode.buckets and mode.buckets.around(bound)
+        return Runner(self.engine, mode._replace(bound=bound, donated=donated, buckets=buckets))
+
+    def on_device(self, donate: Iterable[str | int] = ()) -> "Runner":
+        donated = tuple(sorted(self.free[index] for index in signature.find(self.inputs, donate)))
+        return Runner(self.engine, self.mode._replace(on_device=True, donated=donated, buckets=None))
+
+    def gradient(self) -> "Runner":
+        engine = Engine(self.engine.artifact.gradient(), self.engine.devices, self.engine.max_executables)
+        return Runner(engine, self.mode._replace(buckets=None, donated=()))
+
+
+def _types_of(leaves: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple([(type(leaf), leaf.shape, leaf.dtype) for leaf in leaves])

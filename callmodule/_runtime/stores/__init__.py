@@ -1,0 +1,1 @@
+"""Where executables and prepared programs are kept: in memory and on disk."""

@@ -1,1 +1,0 @@
-"""Devices, executables, and the caches that keep them."""
