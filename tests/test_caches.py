@@ -169,12 +169,12 @@ def test_the_debug_log_tells_what_was_read_found_and_compiled(path, cache, caplo
         return "\n".join(record.getMessage() for record in caplog.records if record.name == "callmodule")
 
     cold = logged()
-    assert f"read {path}: jax.export" in cold and "miss for the executable: there is no entry" in cold
+    assert f"read {path}: jax.export" in cold and "miss for the executable entry: there is no entry" in cold
     assert re.search(r"compiled the shapes \(2, 64\) for cpu in \d+\.\d+ s", cold)
     warm = logged()
     assert "disk cache hit for the executable" in warm and not re.search("^(read|compiled)", warm, re.MULTILINE)
     next(cache.glob("executable-*")).chmod(0o666)
-    assert "miss for the executable: another user could have written" in logged()
+    assert "miss for the executable entry: another user could have written" in logged()
     next(cache.glob("executable-*")).write_bytes(bytes(99))
     assert "is damaged: its checksum does not match" in logged()
     assert "the cache is off" in logged(cache_dir=False)

@@ -110,8 +110,25 @@ def test_what_a_bound_model_learns_stays_with_it():
 def test_results_near_zero_do_not_hide_a_wrong_vouch():
     model = model_of(lambda x: x.mean() / 1e9, "s", buckets={"s": [8]}, padding={0: 0})
     model.warmup()
-    for _ in range(2):
-        assert model([3, 3, 3]) == pytest.approx(3e-9)
+    with refused(WRONG):
+        model([3, 3, 3])
+
+
+@pytest.mark.parametrize("may_compile", [True, False])
+def test_one_row_among_others_does_not_hide_a_wrong_vouch(may_compile):
+    model = model_of(lambda x: x.max(1), "b, s", buckets={"s": [8]}, padding={0: 0}, compile_on_call=may_compile)
+    model.warmup(b=[2, 3])
+    assert model([[-3, 1, 3], [1, 2, 3]]).tolist() == [3, 3]
+    for rows in ([[1, 2, 3], [-1, -2, -3], [1, 2, 3]], [[1, np.nan, 3], [-1e-7] * 3]):
+        with refused(WRONG):
+            model(rows)
+
+
+def test_rounding_in_a_sum_that_cancels_is_not_taken_for_a_wrong_vouch():
+    model = model_of(lambda x: x.sum(1), "b, s", buckets={"s": [128]}, padding={0: 0})
+    for scale in 4.0 ** np.arange(-6, 12):
+        x = normal(1, 85, seed=int(scale) + 1) * np.float32(scale)
+        assert abs(model(x - x.mean())) < 1e-4 * scale
 
 
 def attend(x, scores):

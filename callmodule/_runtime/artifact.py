@@ -10,10 +10,6 @@ from callmodule._runtime.stores.disk_cache import DiskCache
 from callmodule.errors import CallModuleError
 
 
-class _NamedError(CallModuleError):
-    """Its message starts with the file that it is about."""
-
-
 class Artifact:
     def __init__(self, source: Source, options: ReadOptions, disk: DiskCache) -> None:
         self.source, self.options, self.disk = source, options, disk
@@ -30,9 +26,11 @@ class Artifact:
         try:
             yield
         except CallModuleError as error:
-            if self.source.name is None or isinstance(error, _NamedError):
+            if self.source.name is None or hasattr(error, "filename"):
                 raise
-            raise _NamedError(f"{self.source.name}: {error}") from None
+            named = CallModuleError(f"{self.source.name}: {error}")
+            vars(named)["filename"] = self.source.name
+            raise named from None
 
     def read(self) -> Export:
         """The export is not kept, since it holds a second copy of the weights."""

@@ -1,11 +1,10 @@
 """Checking a user's word that a dimension can be padded, by running calls both padded and exact.
 
-An exact run needs a compile for its shapes. So each vouched dimension gets one trial, a pair of executables for a
-small call. Made-up inputs go through it once, and a real call's data whenever that is of a new kind.
+An exact run needs a compile for its shapes. So each vouched dimension gets one trial, a pair of executables for
+one call. Made-up inputs go through it once, and a real call's data whenever that is of a new kind.
 """
 
 import contextlib
-import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,12 +13,11 @@ import numpy as np
 from callmodule._core import dtypes, samples
 from callmodule._core.dtypes import Array
 from callmodule._core.program import Request
-from callmodule._core.signature import Shape
 from callmodule._runtime import comparator
 from callmodule._runtime.arrays import Resident
 from callmodule._runtime.batching.padding import Call, Padding
 from callmodule._runtime.batching.planning import Plan, Planner, inputs_with
-from callmodule._runtime.comparator import Comparison
+from callmodule._runtime.batching.real_data import Kind, RealData
 from callmodule._runtime.executable import Executable
 from callmodule.errors import ArgumentError, CallModuleError, NotCompiledError, listed
 
@@ -32,24 +30,17 @@ class _Trial(NamedTuple):
     padded: Executable
 
 
-class _Kind(NamedTuple):
-    """Roughly what one input of a call holds."""
-
-    position: int
-    lowest: str
-    highest: str
-
-
 class Vouch:
     """What is known of one model's vouched dimensions. A bound model has its own, since its data differs."""
 
     def __init__(self, planner: Planner, padding: Padding, parent: "Vouch | None" = None) -> None:
         self._planner, self._padding = planner, padding
         self._specs = planner.engine.signature.inputs
+        self._data = RealData(self._specs, planner.vouched, padding.values)
         inherited = parent._trials if parent else {}
         self._trials: dict[str, _Trial] = {name: inherited[name] for name in planner.vouched if name in inherited}
         """For each dimension that has passed with made-up inputs."""
-        self._passed: frozenset[_Kind] = frozenset()
+        self._passed: frozenset[Kind] = frozenset()
 
     @property
     def untried(self) -> frozenset[str]:
@@ -59,34 +50,34 @@ class Vouch:
         """Whether the call may be padded with no further check. This runs nothing."""
         if self.untried & call.plan.grown:
             return False
-        return not self._trials or self._kinds(call.arguments) <= self._passed
+        return not self._trials or self._data.kinds(call.arguments) <= self._passed
 
     def passes_trials(self, call: Call, may_compile: bool) -> bool:
-        """Whether the call's data may be padded. If not, `confirm` must follow. A wrong vouch may raise here."""
-        untried = self.untried & call.plan.grown
-        self.try_made_up(untried, call, may_compile)
-        # A stricter comparison only sends more calls to be run exactly, which needs compiles.
-        is_same = _agree if may_compile else _compared
+        """Whether the trials are enough to pad the call. If not, `confirm` must follow.
+
+        They are not enough if they fail, nor for the first call, which is also compared at its own size if it may be.
+        """
+        is_first = self.untried & call.plan.grown
+        self.try_made_up(is_first, call, may_compile)
         for trial in {trial.plan.exact: trial for trial in self._trials.values()}.values():
-            if not is_same(*self._both_ways(trial, self._fitted(call.arguments, trial.plan))):
+            if not all(self._agrees(trial, sample) for sample in self._data.samples(call.arguments, trial.plan)):
                 return False
-        self._passed |= self._kinds(call.arguments)
-        return not untried or not may_compile
+        self._passed |= self._data.kinds(call.arguments)
+        return not (is_first and may_compile)
 
     def confirm(self, call: Call, may_compile: bool) -> None:
         """Raise if padding changes the results of this very call."""
-        if self._planner.vouched & call.plan.grown:
-            try:
-                trial = self._trial(call.plan, may_compile)
-            except NotCompiledError as error:
-                raise NotCompiledError(f"{self._claim(call.plan)} for data like this, and {error}") from None
-            try:
-                self._require_same(trial, call.arguments)
-            except CallModuleError:
-                # If the trials passed this data, they missed what is wrong, and the next call is checked like a first.
-                if self._kinds(call.arguments) <= self._passed:
-                    self._trials = {}
-                raise
+        if not self._planner.vouched & call.plan.grown:
+            return
+        try:
+            trial = self._trial(call.plan, may_compile)
+        except NotCompiledError as error:
+            raise NotCompiledError(f"{self._claim(call.plan)} for data like this, and {error}") from None
+        if not self._agrees(trial, call.arguments):
+            # Trials that passed this data cannot see the fault. Dropping them makes the next call a first call again.
+            if self._data.kinds(call.arguments) <= self._passed:
+                self._trials = {}
+            raise CallModuleError(f"{self._claim(call.plan)} of this call, at {dict(call.plan.sizes)}")
 
     def try_made_up(self, names: Collection[str], call: Call, may_compile: bool) -> None:
         """Raise if padding changes the results for made-up inputs. Only the call's bound arguments are used."""
@@ -107,8 +98,22 @@ class Vouch:
         return trial.exact.run(arguments), self._padding.run(trial.padded, Call(trial.plan, arguments))
 
     def _require_same(self, trial: _Trial, arguments: Sequence[Any]) -> None:
-        if not (comparison := _compared(*self._both_ways(trial, arguments))):
+        pairs = enumerate(zip(*self._both_ways(trial, arguments), strict=True))
+        comparison = comparator.joined([comparator.compare_arrays(f"[{index}]", *pair) for index, pair in pairs])
+        if not comparison:
             raise CallModuleError(f"{self._claim(trial.plan)} at {dict(trial.plan.sizes)}: {comparison}")
+
+    def _agrees(self, trial: _Trial, arguments: Sequence[Any]) -> bool:
+        """Whether padding changes the results no more than rounding may.
+
+        Real data has any scale, and its sums may cancel. So a difference is also measured against the one that a few
+        roundings of the inputs make.
+        """
+        exact, padded = self._both_ways(trial, arguments)
+        if all(map(_is_close, exact, padded)):
+            return True
+        shaken = [trial.exact.run([_shaken(argument, seed) for argument in arguments]) for seed in range(2)]
+        return all(map(_is_close, exact, padded, *shaken))
 
     def _claim(self, plan: Plan) -> str:
         return f"padding the dimension {listed(sorted(self._planner.vouched & plan.grown))} changes the results"
@@ -143,59 +148,26 @@ class Vouch:
         made = samples.random_inputs(self._specs, plan.exact.shapes, 0, ranges)
         return [old if isinstance(old, Resident) else new for old, new in zip(given, made, strict=True)]
 
-    def _fitted(self, arguments: Sequence[Any], plan: Plan) -> list[Any]:
-        """A real call's data, stretched or thinned out to the plan's shapes."""
-        names = self._planner.vouched & plan.sizes.keys()
-        padded = {at for name in names for at in inputs_with(self._specs, name)}
-        fitted = []
-        for at, (argument, shape) in enumerate(zip(arguments, plan.exact.shapes, strict=True)):
-            if not isinstance(argument, Resident) or argument.shape != shape:
-                argument = _resampled(np.asarray(argument), shape)
-                # Such an integer may be a length or an index, which must stay inside the smaller size.
-                if at not in padded and argument.dtype.kind in "iu":
-                    last = min(max(min(plan.sizes[name] for name in names) - 1, 1), np.iinfo(argument.dtype).max)
-                    argument = np.asarray(argument.clip(-last if argument.dtype.kind == "i" else 0, last))
-            fitted.append(argument)
-        return fitted
-
-    def _kinds(self, arguments: Sequence[Any]) -> frozenset[_Kind]:
-        return frozenset(
-            _Kind(at, _magnitude(argument.real.min()), _magnitude(argument.real.max()))
-            for at, argument in enumerate(arguments)
-            if isinstance(argument, np.ndarray) and argument.size
-        )
-
-
-def _magnitude(number: Any) -> str:
-    """Its sign and its power of 4. Zero, NaN and the infinities are each a class of their own."""
-    value = float(number)
-    return f"{value > 0} {math.frexp(value)[1] // 2}" if value and math.isfinite(value) else str(value)
-
-
-def _resampled(array: Array, shape: Shape) -> Array:
-    """The first and the last of each axis stay, so that a mask keeps a valid position at whichever end it has them."""
-    if array.size == 0 or array.ndim != len(shape):
-        return np.resize(array, shape)
-    picks = [np.linspace(0, old - 1, new).round().astype(int) for old, new in zip(array.shape, shape, strict=True)]
-    return np.asarray(array[np.ix_(*picks)])
-
 
 def _is_whole(dtype: dtypes.DType) -> bool:
     return dtype.kind == "b" or dtypes.is_integer(dtype)
 
 
-def _compared(exact: Results, padded: Results) -> Comparison:
-    pairs = enumerate(zip(exact, padded, strict=True))
-    return comparator.joined([comparator.compare_arrays(f"[{index}]", *pair) for index, pair in pairs])
+def _shaken(argument: Any, seed: int) -> Any:
+    """The argument with noise in its last bits. Whole numbers stay, since they may be a mask."""
+    if isinstance(argument, Resident) or argument.dtype not in (np.float32, np.float64):
+        return argument
+    noise = np.random.default_rng(seed).uniform(-16, 16, argument.shape) * np.finfo(argument.dtype).eps
+    with np.errstate(all="ignore"):
+        return np.where(argument == argument.round(), argument, argument * (1 + noise)).astype(argument.dtype)
 
 
-def _agree(exact: Results, padded: Results) -> bool:
-    """Each result is measured by its own largest value too, since `compare` takes all small numbers for equal."""
-    for expected, actual in zip(exact, padded, strict=True):
-        if not _is_whole(expected.dtype):
-            share = {4: 0.25, 8: 0.25, 16: 0.04}.get(dtypes.bits(expected.dtype), 1e-3)
-            left, right = (side.astype(complex if side.dtype.kind == "c" else float) for side in (expected, actual))
-            scale = np.abs(left[np.isfinite(left)]).max(initial=0)
-            if not np.allclose(right, left, rtol=0, atol=share * scale, equal_nan=True):
-                return False
-    return bool(_compared(exact, padded))
+def _is_close(exact: Array, padded: Array, *shaken: Array) -> bool:
+    if _is_whole(exact.dtype):
+        return np.array_equal(exact, padded)
+    share = {4: 0.25, 8: 0.25, 16: 0.04}.get(dtypes.bits(exact.dtype), 1e-4)
+    exact, padded, *others = (a.astype(complex if a.dtype.kind == "c" else float) for a in (exact, padded, *shaken))
+    with np.errstate(all="ignore"):
+        allowances = [share * np.abs(exact), *(8 * np.abs(other - exact) for other in others)]
+    most = max(allowance[np.isfinite(allowance)].max(initial=0) for allowance in allowances)
+    return np.allclose(padded, exact, rtol=0, atol=most, equal_nan=True)

@@ -82,9 +82,9 @@ class DiskCache:
                 raise _Miss("the cache is off")
             entry = _read_entry(path := self.folder / _name(kind, key))
         except _Miss as miss:
-            log.debug("disk cache miss for the %s: %s", kind, miss)
+            log.debug("disk cache miss for the %s entry: %s", kind, miss)
             return None
-        log.debug("disk cache hit for the %s: %s", kind, path)
+        log.debug("disk cache hit for the %s entry: %s", kind, path)
         with contextlib.suppress(OSError):
             os.utime(path)
         return entry
@@ -102,7 +102,7 @@ class DiskCache:
             pieces += [bytes(-size % ALIGNMENT), view]
             size += -size % ALIGNMENT + len(view)
         if size > self.max_bytes:
-            log.debug("the %s is not saved: its %d bytes are more than the cache may hold", kind, size)
+            log.debug("the %s entry is not saved: its %d bytes are more than the cache may hold", kind, size)
             return
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -110,7 +110,7 @@ class DiskCache:
             with files.replacing(self.folder / name, 0o600) as file:
                 file.writelines([_checksum(name, pieces), *pieces])
         except OSError as error:
-            log.debug("the %s is not saved: %s", kind, error)
+            log.debug("the %s entry is not saved: %s", kind, error)
 
     def stored(self) -> list[Stored]:
         """The cache's own files, least recently used first. Other files in the folder are never touched."""

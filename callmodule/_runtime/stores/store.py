@@ -81,7 +81,7 @@ class Store:
         try:
             loaded = self._devices.deserialize(stored.code, shardy=shardy)
         except client.Failure as error:
-            log.debug("disk cache miss for the executable: XLA cannot load it: %s", gist(error))
+            log.debug("disk cache miss for the executable entry: XLA cannot load it: %s", gist(error))
             return None
         return Compiled(loaded, stored.interface, stored.memory_needed), len(stored.code)
 
