@@ -26,7 +26,7 @@ def test_ctrl_c_stops_a_warm_up_between_compiles():
 
 def test_ctrl_c_during_exit_does_not_tear_python_down_under_a_compile():
     code = """if True:
-        import os, signal, sys, threading, time, callmodule
+        import signal, sys, threading, time, callmodule
         from callmodule._xla.client import Devices
         model, started = callmodule.load(sys.argv[1].encode(), buckets="auto", cache_dir=False), threading.Event()
         model.warmup({"?": 16})
@@ -34,8 +34,9 @@ def test_ctrl_c_during_exit_does_not_tear_python_down_under_a_compile():
             started.set()
             while threading.main_thread().is_alive():
                 time.sleep(0.001)
-            threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).run()
+            time.sleep(0.2)
             while True:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
                 original(*arguments, **options)
         Devices.compile = interrupted_compile
         sys.stdout.reconfigure(write_through=False)
