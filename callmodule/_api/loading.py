@@ -7,7 +7,7 @@ from typing import Any
 
 from callmodule._api.model import Model, runner_of
 from callmodule._core.convention import CHECKS, Convention, known_checks, platform_names
-from callmodule._core.program import Cluster, ReadOptions
+from callmodule._core.program import PRECISIONS, Cluster, ReadOptions, Tuning
 from callmodule._formats.source import Source, SourceLike
 from callmodule._runtime import arrays, devices
 from callmodule._runtime.arguments import as_array
@@ -17,8 +17,14 @@ from callmodule._runtime.engine import Engine
 from callmodule._runtime.runner import Mode, Runner
 from callmodule._runtime.stores.disk_cache import CacheDir, DiskCache
 from callmodule._runtime.stores.memory_cache import DEFAULT_COUNT
-from callmodule._xla import kernels
+from callmodule._xla import client, kernels
 from callmodule.errors import CallModuleError, listed
+
+_FAST_PRECISION = {
+    "bfloat16": ("avx512_bf16", "amx_bf16", "bf16"),
+    "int8": ("avx512_vnni", "avx512vnni", "avx_vnni", "amx_int8", "asimddp", "i8mm"),
+}
+"""The CPU features that each precision needs one of."""
 
 
 def load(
@@ -36,6 +42,8 @@ def load(
     cache_dir: CacheDir = None,
     max_executables: int = DEFAULT_COUNT,
     compile_on_call: bool = True,
+    precision: str | None = None,
+    strict_numerics: bool = False,
 ) -> Model:
     """Load a model from a path or from bytes. Its format is recognised by its content.
 
@@ -53,12 +61,14 @@ def load(
         cache_dir: the disk cache's folder, or False for none. By default `CALLMODULE_CACHE_DIR`, or the user's.
         max_executables: for how many sets of shapes the model stays compiled in memory.
         compile_on_call: if False, a call that would have to compile is refused; `Model.warmup` still compiles.
+        precision: "bfloat16" or "int8", for the matrix products with weights on the CPU. It is faster and less exact.
+        strict_numerics: leave out the rewrites that change rounding, or how NaN and infinities spread.
     """
     options = read_options(platforms, version, dim_args_spec, disabled_checks, signature)
     if not isinstance(max_executables, int) or max_executables < 1:
         raise CallModuleError(f"max_executables must be 1 or more, not {max_executables!r}")
-    artifact = Artifact(Source(source), options, DiskCache(cache_dir))
-    engine = start(artifact, device, max_executables, cluster)
+    tuning = tuning_options(precision, strict_numerics)
+    engine = start(Artifact(Source(source), options, DiskCache(cache_dir)), device, tuning, max_executables, cluster)
     if buckets is None and padding is None:
         return Model(Runner(engine, Mode(compile_on_call)))
     from callmodule._runtime.batching.buckets import Buckets
@@ -72,12 +82,35 @@ def load_runner(source: SourceLike, **options: Any) -> Runner:
 
 
 def start(
-    artifact: Artifact, device: str | None, max_executables: int = DEFAULT_COUNT, cluster: Cluster | None = None
+    artifact: Artifact,
+    device: str | None,
+    tuning: Tuning,
+    max_executables: int = DEFAULT_COUNT,
+    cluster: Cluster | None = None,
 ) -> Engine:
     description = artifact.description
     with artifact.named_in_errors():
         chosen = devices.choose(device, description.convention, description.device_count, cluster)
-    return Engine(artifact, chosen, max_executables)
+    engine = Engine(artifact, chosen, max_executables, tuning)
+    if tuning.precision is not None and (caveat := _precision_caveat(engine, tuning.precision)):
+        warnings.warn(f"the precision {tuning.precision} {caveat}", stacklevel=3)
+    return engine
+
+
+def tuning_options(precision: str | None = None, strict_numerics: bool = False) -> Tuning:
+    if precision is not None and not (isinstance(precision, str) and precision in PRECISIONS):
+        raise CallModuleError(f"unknown precision {precision!r}; use one of: {listed(PRECISIONS)}")
+    return Tuning(precision, bool(strict_numerics))
+
+
+def _precision_caveat(engine: Engine, precision: str) -> str:
+    if not engine.devices.is_one_cpu:
+        return "changes nothing: it applies only to a model that runs on one CPU device"
+    if not engine.prepared.lowered_products:
+        return "changes nothing: it applies to float32 matrix products with a weight in the model, and there are none"
+    if not client.processor_has(*_FAST_PRECISION[precision]):
+        return "is likely to be slower than float32 here, since this CPU has no instructions for it"
+    return ""
 
 
 def uncached(source: SourceLike, **options: Any) -> Artifact:

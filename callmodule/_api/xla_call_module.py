@@ -12,7 +12,7 @@ from callmodule._api import loading
 from callmodule._core import dtypes
 from callmodule._core.convention import known_checks
 from callmodule._core.dtypes import Array
-from callmodule._core.program import ReadOptions
+from callmodule._core.program import ReadOptions, Tuning
 from callmodule._formats.source import Source
 from callmodule._runtime.artifact import Artifact
 from callmodule._runtime.runner import Mode, Runner
@@ -56,7 +56,7 @@ def call_module(
 
 @functools.lru_cache(maxsize=16)
 def _runner(module: bytes, options: ReadOptions, device: str | None) -> Runner:
-    return Runner(loading.start(Artifact(Source(module), options, DiskCache()), device), Mode())
+    return Runner(loading.start(Artifact(Source(module), options, DiskCache()), device, Tuning()), Mode())
 
 
 def _checks_from_flags() -> tuple[str, ...]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from callmodule import _ir as ir
+from callmodule._compiler import cpu_tuning
 from callmodule._compiler.analysis import boundary, size_inputs
 from callmodule._compiler.passes import Pass
 from callmodule._compiler.passes.bind_dimensions import BindDimensions
@@ -22,13 +23,12 @@ from callmodule._compiler.passes.inline_calls import InlineCalls
 from callmodule._compiler.passes.inline_resources import InlineResources
 from callmodule._compiler.passes.isolate_assertions import IsolateAssertions
 from callmodule._compiler.passes.lift_weights import Lifted, LiftWeights
-from callmodule._compiler.passes.pad_convolutions import PadConvolutions
 from callmodule._compiler.passes.refine_shapes import AssertionFailure, RefineShapes
 from callmodule._compiler.passes.refuse_unsupported import RefuseUnsupported
 from callmodule._compiler.passes.reset_boundary import ResetBoundary
 from callmodule._compiler.passes.upgrade_kernels import UpgradeKernels
 from callmodule._compiler.passes.validate import Validate
-from callmodule._core.program import HLO_FORMATS, Description, Interface, Parameter, Prepared, Request, Verdict
+from callmodule._core.program import HLO_FORMATS, Description, Interface, Parameter, Prepared, Request, Tuning, Verdict
 from callmodule._core.signature import ArrayType, Shape, solve
 from callmodule._ir import parsing
 from callmodule._xla import mlir
@@ -65,13 +65,21 @@ def bind_to_platform(module: ir.Module, description: Description, platform: str)
 
 
 def prepare(
-    module: ir.Module, description: Description, platform: str, precompute: bool = True
+    module: ir.Module, description: Description, platform: str, precompute: bool = True, tuning: Tuning | None = None
 ) -> tuple[Prepared, Lifted]:
-    """Do all that can be done without knowing the shapes. This uses `module` up."""
+    """Do all that can be done without knowing the shapes. This uses `module` up.
+
+    With `tuning`, the weights are stored for the CPU, and `cpu_tuning.rewrite_static` must follow `specialize`.
+    """
     bind_to_platform(module, description, platform)
+    lowered = cpu_tuning.store_weights(module, tuning) if tuning else 0
     lifted = LiftWeights(precompute=precompute).run(module)
+    packable = cpu_tuning.packable_bytes(module) if tuning else 0
     kernels = sorted({ir.target(op) for op in ir.walk(module, ir.CUSTOM_CALL)} | _recipe_kernels(lifted))
-    parsing.run_native(module, "strip-debuginfo")
+    if tuning and tuning.keeps_sources:
+        ir.name_sources(module)
+    else:
+        parsing.run_native(module, "strip-debuginfo")
     lifted_module, shardy = mlir.bytecode(module), ir.uses_shardy(module)
     assertions = ir.custom_calls(module, "shape_assertion")
     messages = " ".join(ir.text(op, "error_message") for op in assertions)
@@ -80,7 +88,9 @@ def prepare(
     if assertions:
         IsolateAssertions().run(module)
     checks = mlir.bytecode(module) if assertions else b""
-    return Prepared(lifted_module, checks, tuple(kernels), tuple(constraints), deciding, shardy), lifted
+    return Prepared(
+        lifted_module, checks, tuple(kernels), tuple(constraints), deciding, shardy, packable, lowered
+    ), lifted
 
 
 def _recipe_kernels(lifted: Lifted) -> set[str]:
@@ -126,15 +136,13 @@ def check_shapes(prepared: Prepared, description: Description, request: Request)
         solve(description.signature.inputs, request.shapes)
 
 
-def specialize(module: ir.Module, request: Request, *, for_one_cpu: bool = False) -> None:
+def specialize(module: ir.Module, request: Request) -> None:
     """Make a prepared module ready to compile."""
     if request.donated:
         roles, donated = ir.parameters(ir.main(module)), [Parameter("input", at) for at in request.donated]
         ResetBoundary(tuple(index for index, role in enumerate(roles) if role in donated)).run(module)
     refine(module, request)
     IfConversion(strict=True).run(module)
-    if for_one_cpu:
-        PadConvolutions().run(module)
 
 
 def interface_of(module: ir.Module) -> Interface:

@@ -68,6 +68,20 @@ class ReadOptions(NamedTuple):
     """0 for the function, 1 for its VJP, and so on."""
 
 
+PRECISIONS = ("bfloat16", "int8")
+
+
+class Tuning(NamedTuple):
+    """What the caller allows the compiler to do for speed. It applies on one CPU."""
+
+    precision: str | None = None
+    """One of PRECISIONS, for the products with weights."""
+    strict_numerics: bool = False
+    """Whether to leave out the rewrites that change rounding, or how NaN and infinities spread."""
+    keeps_sources: bool = False
+    """Whether the compiled ops say which source line they came from, for a profile."""
+
+
 class Parameter(NamedTuple):
     """The role of one of main's arguments."""
 
@@ -88,6 +102,10 @@ class Prepared(NamedTuple):
     size_inputs: tuple[int, ...]
     """The flat inputs whose values decide shapes."""
     uses_shardy: bool
+    packable_bytes: int = 0
+    """About how much memory a packed copy of the weights takes."""
+    lowered_products: int = 0
+    """How many products are computed in a lower precision."""
 
 
 class SizeValue(NamedTuple):

@@ -1,9 +1,14 @@
 """Small helpers over MLIR. Other packages import this one as `ir`."""
 
 from callmodule._ir.attributes import (
+    ConvolutionNumbers,
+    DotNumbers,
+    Window,
     channel,
     comparison,
+    convolution_attribute,
     convolution_numbers,
+    dot_attribute,
     dot_numbers,
     gather_numbers,
     group_mesh_axes,
@@ -16,6 +21,7 @@ from callmodule._ir.attributes import (
     set_shardings,
     shardings,
     text,
+    window,
 )
 from callmodule._ir.building import (
     axes,
@@ -36,6 +42,7 @@ from callmodule._ir.constants import (
     has_buffer,
     is_dense,
     is_splat,
+    number_of,
     printed,
     scalar,
     small_integers,
@@ -65,6 +72,7 @@ from callmodule._ir.operations import (
     CONSTANT,
     CUSTOM_CALL,
     MANUAL,
+    before,
     blocks,
     body,
     callees,
@@ -72,14 +80,19 @@ from callmodule._ir.operations import (
     custom_calls,
     defining,
     has_effect,
+    is_at_top,
     is_used,
     keep_only,
+    name_sources,
     ops,
     producer,
+    producer_named,
+    reducer_name,
     replace,
     shape_operands,
     target,
     terminator,
+    users,
     uses_shardy,
     walk,
 )

@@ -124,3 +124,34 @@ def gather_numbers(op: Op) -> GatherNumbers:
 
 def scatter_numbers(op: Op) -> ScatterNumbers:
     return _numbers(ScatterNumbers, stablehlo.ScatterDimensionNumbers(op.attributes["scatter_dimension_numbers"]))
+
+
+def dot_attribute(numbers: DotNumbers) -> Attribute:
+    return stablehlo.DotDimensionNumbers.get(**numbers._asdict())
+
+
+def convolution_attribute(numbers: ConvolutionNumbers) -> Attribute:
+    return stablehlo.ConvDimensionNumbers.get(**numbers._asdict())
+
+
+class Window(NamedTuple):
+    """Of a convolution or a `reduce_window`. Each list has an entry for each axis that the window moves along."""
+
+    strides: list[int]
+    padding: list[tuple[int, int]]
+    input_dilations: list[int]
+    window_dilations: list[int]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the window reads the input at fixed steps, with nothing cut off the input or put inside it."""
+        return set(self.input_dilations) <= {1} and all(amount >= 0 for edge in self.padding for amount in edge)
+
+
+def window(op: Op) -> Window:
+    is_convolution = op.name != "stablehlo.reduce_window"
+    rank = op.operands[0].type.rank - 2 * is_convolution
+    names = ("lhs_dilation", "rhs_dilation") if is_convolution else ("base_dilations", "window_dilations")
+    strides, *dilations = (integers(op, name) or [1] * rank for name in ("window_strides", *names))
+    padding = integers(op, "padding") or [0] * 2 * rank
+    return Window(strides, list(zip(padding[::2], padding[1::2], strict=True)), *dilations)

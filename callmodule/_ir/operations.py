@@ -1,9 +1,11 @@
 """Walking ops, and reading what they are and do."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from callmodule._ir.attributes import integers, text
+from callmodule._ir.diagnostics import line_of, source_of
 from callmodule._ir.handles import Block, Module, Op, Value
 from callmodule._xla.mlir import ir as mlir
 
@@ -142,3 +144,41 @@ def keep_only(function: Op, roots: list[Op]) -> None:
             needed.update(op.operands, captured(op) if len(op.regions) else ())
         else:
             op.erase()
+
+
+def users(value: Value) -> list[Op]:
+    """An op that uses the value twice is listed twice."""
+    return [use.owner.operation for use in value.uses]
+
+
+def producer_named(value: Value, *names: str) -> Op | None:
+    """The op whose result `value` is, if it is one of these StableHLO ops."""
+    op = producer(value)
+    return op if op is not None and op.name.removeprefix("stablehlo.") in names else None
+
+
+def reducer_name(op: Op) -> str:
+    """Such as `maximum`, if all that the op's region does is apply that to its two arguments. Otherwise empty."""
+    block = body(op)
+    *inner, end = ops(block)
+    is_plain = len(inner) == 1 and set(inner[0].operands) == set(block.arguments) and len(inner[0].operands) == 2
+    return inner[0].name.removeprefix("stablehlo.") if is_plain and list(end.operands) == [inner[0].result] else ""
+
+
+@contextlib.contextmanager
+def before(op: Op) -> Iterator[None]:
+    """New ops go just before `op`, and take its source location."""
+    with mlir.InsertionPoint(op), op.location:
+        yield
+
+
+def is_at_top(op: Op) -> bool:
+    """Whether the op is directly in a function, and not in a loop or a branch."""
+    return op.parent is not None and op.parent.name == "func.func"
+
+
+def name_sources(module: Module) -> None:
+    """Make each op's location a name that is its source line, which XLA carries into the compiled program."""
+    for op in walk(module):
+        line = line_of(op.location)
+        op.location = mlir.Location.name(f"line {line}" if line else source_of(op.location).rpartition(":")[0] or "?")

@@ -9,11 +9,11 @@ import time
 from collections.abc import Callable
 
 from callmodule import _ir as ir
-from callmodule._compiler import pipeline
+from callmodule._compiler import cpu_tuning, evaluating, pipeline
 from callmodule._compiler.passes.lift_weights import Lifted
 from callmodule._core.dtypes import Array
 from callmodule._core.log import log
-from callmodule._core.program import Export, Prepared, Request
+from callmodule._core.program import Export, Prepared, Request, Tuning
 from callmodule._ir import parsing
 from callmodule._runtime import kernels
 from callmodule._runtime.executable import Compiled, Executable
@@ -22,31 +22,39 @@ from callmodule._xla.client import Devices
 from callmodule.errors import CallModuleError, gist, listed
 
 
-def prepare(read: Callable[[], Export], devices: Devices) -> tuple[Prepared, Lifted]:
+def prepare(read: Callable[[], Export], devices: Devices, tuning: Tuning) -> tuple[Prepared, Lifted]:
     """The export is passed as a function, so that its bytes can be freed as soon as they are parsed."""
     start = time.perf_counter()
     with mlir.context():
         export = read()
         description, module = export.description, parsing.parse(export.module)
         del export
-        prepared, lifted = pipeline.prepare(module, description, devices.platform)
+        prepared, lifted = pipeline.prepare(
+            module, description, devices.platform, tuning=tuning if devices.is_one_cpu else None
+        )
     log.debug("prepared the program for %s in %.3f s", devices.platform, time.perf_counter() - start)
     # Computing the weights may call kernels already.
     kernels.require(prepared.kernels, devices, description.origin)
     return prepared, lifted
 
 
-def compute_weights(lifted: Lifted, devices: Devices) -> list[Array]:
+def compute_weights(lifted: Lifted, devices: Devices, tuning: Tuning) -> list[Array]:
     """The lifted weights in memory of their own. This empties `lifted`, which frees the module's copy."""
-    derived: tuple[Array, ...] = ()
+    arrays, is_own = list(lifted.constants), False
+    lifted.constants.clear()
+    count = len(arrays)
     if lifted.recipe is not None:
         with parsing.opened(lifted.recipe) as module:
-            recipe = executable_for(module, devices.first(), "the weights' recipe")
-        derived = recipe.run([lifted.constants[at] for at in lifted.recipe_inputs])
-    count = len(lifted.constants)
-    copies = iter(client.aligned_copies([lifted.constants[index] for index in lifted.arguments if index < count]))
-    lifted.constants.clear()
-    return [next(copies) if index < count else derived[index - count] for index in lifted.arguments]
+            inputs = [arrays[at] for at in lifted.recipe_inputs]
+            # NumPy keeps the subnormal numbers that XLA flushes to zero, and rounds a square root differently.
+            if devices.is_one_cpu and not tuning.strict_numerics and evaluating.can_evaluate(module):
+                arrays += evaluating.evaluate(module, inputs)
+            else:
+                arrays += executable_for(module, devices.first(), "the weights' recipe").run(inputs)
+                is_own = True
+    borrowed = [index for index in lifted.arguments if index < count or not is_own]
+    copies = dict(zip(borrowed, client.aligned_copies([arrays[index] for index in borrowed]), strict=True))
+    return [copies.get(index, arrays[index]) for index in lifted.arguments]
 
 
 def executable_for(module: ir.Module, devices: Devices, what: str) -> Executable:
@@ -54,16 +62,22 @@ def executable_for(module: ir.Module, devices: Devices, what: str) -> Executable
     return Executable(devices, _compile(module, devices, what, shardy=False))
 
 
-def compile_for(prepared: Prepared, devices: Devices, request: Request) -> Compiled:
+def compile_for(prepared: Prepared, devices: Devices, request: Request, tuning: Tuning, pack: bool) -> Compiled:
+    """With `pack`, XLA keeps a packed copy of the weights."""
     with parsing.opened(prepared.module) as module:
-        pipeline.specialize(module, request, for_one_cpu=devices.platform == "cpu" and len(devices.all) == 1)
-        return _compile(module, devices, f"the shapes {listed(request.shapes)}", prepared.uses_shardy)
+        pipeline.specialize(module, request)
+        # XLA's fusions around a reduction swallow the convolutions before it, and compute them several times.
+        fuses_reductions = not (devices.is_one_cpu and ir.walk(module, "stablehlo.convolution"))
+        if devices.is_one_cpu:
+            cpu_tuning.rewrite_static(module, tuning, pack=pack)
+        what = f"the shapes {listed(request.shapes)}"
+        return _compile(module, devices, what, prepared.uses_shardy, fuses_reductions)._replace(is_packed=pack)
 
 
-def _compile(module: ir.Module, devices: Devices, what: str, shardy: bool) -> Compiled:
+def _compile(module: ir.Module, devices: Devices, what: str, shardy: bool, fuses_reductions: bool = True) -> Compiled:
     start, interface = time.perf_counter(), pipeline.interface_of(module)
     try:
-        loaded = devices.compile(module, shardy=shardy)
+        loaded = devices.compile(module, shardy=shardy, fuses_reductions=fuses_reductions)
     except (client.Failure, ValueError) as error:
         raise CallModuleError(f"XLA cannot compile the module for {devices.platform}: {gist(error)}") from None
     log.debug("compiled %s for %s in %.3f s", what, devices.platform, time.perf_counter() - start)

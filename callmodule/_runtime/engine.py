@@ -9,13 +9,14 @@ import numpy as np
 
 from callmodule._core import dims, signature
 from callmodule._core.log import log
-from callmodule._core.program import Request, SizeValue, Verdict
+from callmodule._core.program import Request, SizeValue, Tuning, Verdict
 from callmodule._core.signature import Shape, describe
 from callmodule._core.sizes import Constraint
 from callmodule._runtime import background, kernels, weights
 from callmodule._runtime.artifact import Artifact
 from callmodule._runtime.background import Background
 from callmodule._runtime.executable import Executable
+from callmodule._runtime.packing import Packing
 from callmodule._runtime.stores.memory_cache import MemoryCache
 from callmodule._runtime.stores.store import Store
 from callmodule._xla import client
@@ -36,12 +37,13 @@ class Stats(NamedTuple):
 class Engine:
     """Whatever needs MLIR is imported where it is used, since a restart from the cache must not load it."""
 
-    def __init__(self, artifact: Artifact, devices: Devices, max_executables: int) -> None:
+    def __init__(self, artifact: Artifact, devices: Devices, max_executables: int, tuning: Tuning) -> None:
         self.artifact, self.devices, self.max_executables = artifact, devices, max_executables
         self.description, self.signature = artifact.description, artifact.description.signature
         self.memory = MemoryCache(max_executables)
-        self.store = Store(artifact.disk, artifact.key, devices)
-        self.prepared, self.weights = weights.prepare(artifact, devices, self.store)
+        self.store = Store(artifact.disk, artifact.key, devices, tuning)
+        self.prepared, self.weights = weights.prepare(artifact, devices, self.store, tuning)
+        self.tuning, self._packing = tuning, Packing(self.prepared.packable_bytes, devices)
         with artifact.named_in_errors():
             kernels.require(self.prepared.kernels, devices, self.description.origin)
         self._compiles = self._disk_hits = 0
@@ -109,7 +111,7 @@ class Engine:
 
         def build() -> Executable:
             log.debug("memory cache miss for the shapes %s: they are new, or were evicted", request.shapes)
-            return self._restore(request) or self._compile(request, may_compile, saving)
+            return self._restore(request, may_compile) or self._compile(request, may_compile, saving)
 
         try:
             yield self.memory.get(request, build)
@@ -117,13 +119,16 @@ class Engine:
             for task in saving:
                 task.result()
 
-    def _restore(self, request: Request) -> Executable | None:
+    def _restore(self, request: Request, may_compile: bool) -> Executable | None:
         if (found := self.store.find_executable(request, shardy=self.prepared.uses_shardy)) is None:
             return None
         compiled, size = found
+        reservation = self._packing.reserve() if compiled.is_packed else None
+        if compiled.is_packed and reservation is None and may_compile:
+            return None
         self._disk_hits += 1
         executable = Executable(self.devices, compiled, self.weights.resident(), request)
-        executable.size = size
+        executable.size, executable.reservation = size, reservation
         return executable
 
     def _compile(self, request: Request, may_compile: bool, saving: list[Background[None]]) -> Executable:
@@ -134,9 +139,11 @@ class Engine:
             inputs = self.signature.inputs
             shown = ", ".join(describe(request.shapes[at], inputs[at].dtype) for at in self.signature.kept[-8:])
             raise NotCompiledError(f"the model has not been compiled for ({shown}); warm it up for these shapes first")
-        compiled = compiling.compile_for(self.prepared, self.devices, request)
+        reservation = self._packing.reserve()
+        compiled = compiling.compile_for(self.prepared, self.devices, request, self.tuning, reservation is not None)
         self._compiles += 1
         executable = Executable(self.devices, compiled, self.weights.resident(), request)
+        executable.reservation = reservation
 
         def save() -> None:
             executable.size = self.store.save_executable(request, compiled)

@@ -23,6 +23,8 @@ class Compiled(NamedTuple):
     interface: Interface
     memory_needed: int
     """The bytes of a call's results and temporaries."""
+    is_packed: bool = False
+    """Whether it keeps a packed copy of its weights."""
 
 
 class _Input(NamedTuple):
@@ -37,7 +39,10 @@ class Executable:
     ) -> None:
         _check_memory(devices, compiled.memory_needed)
         parameters, arguments, results = compiled.interface
+        # XLA finds a packed weight by its address. So this comes first, to be freed before the weights are.
         self.loaded = compiled.loaded
+        self.reservation: object = None
+        """Its share of the memory for packed weights."""
         self.request = request or Request(tuple(argument.shape for argument in arguments))
         self.results = tuple(Aval(*result) for result in results)
         self.size = 0

@@ -151,7 +151,9 @@ class Runner:
         return Runner(self.engine, self.mode._replace(on_device=True, donated=donated, buckets=None))
 
     def gradient(self) -> "Runner":
-        engine = Engine(self.engine.artifact.gradient(), self.engine.devices, self.engine.max_executables)
+        engine = Engine(
+            self.engine.artifact.gradient(), self.engine.devices, self.engine.max_executables, self.engine.tuning
+        )
         return Runner(engine, self.mode._replace(buckets=None, donated=()))
 
 

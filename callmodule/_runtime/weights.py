@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from callmodule._core.dtypes import Array
-from callmodule._core.program import Prepared
+from callmodule._core.program import Prepared, Tuning
 from callmodule._runtime.arrays import Resident
 from callmodule._runtime.artifact import Artifact
 from callmodule._runtime.background import Background
@@ -25,16 +25,16 @@ class Weights:
         return self._task.result()
 
 
-def prepare(artifact: Artifact, devices: Devices, store: Store) -> tuple[Prepared, Weights]:
+def prepare(artifact: Artifact, devices: Devices, store: Store, tuning: Tuning) -> tuple[Prepared, Weights]:
     if (stored := store.find_program()) is None:
-        prepared, compute, size = _prepare_anew(artifact, devices, store)
+        prepared, compute, size = _prepare_anew(artifact, devices, store, tuning)
         return prepared, Weights(compute, size, devices)
     artifact.forget_export()
 
     def restore() -> Sequence[Array]:
         if (arrays := store.find_weights(stored.weights)) is not None:
             return arrays
-        _, compute, _ = _prepare_anew(artifact, devices, store)
+        _, compute, _ = _prepare_anew(artifact, devices, store, tuning)
         return compute()
 
     size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in stored.weights.types)
@@ -42,17 +42,17 @@ def prepare(artifact: Artifact, devices: Devices, store: Store) -> tuple[Prepare
 
 
 def _prepare_anew(
-    artifact: Artifact, devices: Devices, store: Store
+    artifact: Artifact, devices: Devices, store: Store, tuning: Tuning
 ) -> tuple[Prepared, Callable[[], Sequence[Array]], int]:
     """The prepared program, a function that computes its weights and saves both, and about how large they are."""
     from callmodule._runtime import compiling
 
     with artifact.named_in_errors():
-        prepared, lifted = compiling.prepare(artifact.read, devices)
+        prepared, lifted = compiling.prepare(artifact.read, devices, tuning)
 
     def compute() -> Sequence[Array]:
         with artifact.named_in_errors():
-            weights = compiling.compute_weights(lifted, devices)
+            weights = compiling.compute_weights(lifted, devices, tuning)
         store.save_program(prepared, weights)
         compiling.give_back_memory()
         return weights

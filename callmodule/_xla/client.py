@@ -20,6 +20,9 @@ Buffer: TypeAlias = Any
 Failure = _jax.JaxRuntimeError
 ALIGNMENT = 64
 """The CPU client uses host memory with this alignment in place."""
+_FUSION_FLAG = "xla_cpu_experimental_ynn_fusion_type"
+SHARES_PACKED_WEIGHTS = tuple(map(int, JAXLIB_VERSION.split(".")[:2])) >= (0, 12)
+"""Whether executables share one packed copy of a weight. In older releases each has its own."""
 
 
 class Aval(NamedTuple):
@@ -97,6 +100,7 @@ class Devices:
         self.local = [device for device in devices if device.process_index == client.process_index()]
         self.host_memory = host_memory
         """Whether buffers are plain memory of this process."""
+        self.is_one_cpu = platform == "cpu" and len(self.all) == 1
         self._list = _jax.DeviceList(self.all)
         self._flags_at_start = _flags()
         self.whole = Placement("", _jax.GSPMDSharding(self._list, xla_client.HloSharding.replicate()))
@@ -122,8 +126,12 @@ class Devices:
             return (self.local[0].memory_stats() or {}).get("bytes_limit")
         return _host_memory()
 
-    def compile(self, module: Any, *, shardy: bool) -> Any:
-        return self.client.compile_and_load(module, self._list, self._options(shardy))
+    def compile(self, module: Any, *, shardy: bool, fuses_reductions: bool = True) -> Any:
+        options = self._options(shardy)
+        if not fuses_reductions and _FUSION_FLAG not in os.environ.get("XLA_FLAGS", ""):
+            kinds = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
+            options.env_option_overrides = [(_FUSION_FLAG, kinds)]
+        return self.client.compile_and_load(module, self._list, options)
 
     def serialize(self, executable: Any) -> bytes:
         return bytes(self.client.serialize_executable(executable))
@@ -235,6 +243,11 @@ def _host_memory() -> int | None:
     with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/memory.max") as share:
         caps.append(int(share.read()))
     return min(cap for cap in caps if cap > 0)
+
+
+def processor_has(*features: str) -> bool:
+    """Whether the CPU has any of these features, as Linux or NumPy names them."""
+    return not set(" ".join(_processor()).lower().split()).isdisjoint(features)
 
 
 def _processor() -> list[str]:

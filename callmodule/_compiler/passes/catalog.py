@@ -11,6 +11,18 @@ from callmodule import _ir as ir
 from callmodule._compiler.passes import Pass
 from callmodule._compiler.passes.bind_dimensions import BindDimensions
 from callmodule._compiler.passes.bind_platform import BindPlatform
+from callmodule._compiler.passes.cpu.channels_last import ChannelsLast
+from callmodule._compiler.passes.cpu.fold_scales import FoldScales
+from callmodule._compiler.passes.cpu.merge_products import MergeProducts
+from callmodule._compiler.passes.cpu.pack_weights import PackWeights
+from callmodule._compiler.passes.cpu.pad_convolutions import PadConvolutions
+from callmodule._compiler.passes.cpu.shorten_gelu import ShortenGelu
+from callmodule._compiler.passes.cpu.store_lower_precision import StoreLowerPrecision
+from callmodule._compiler.passes.cpu.store_weight_layouts import StoreWeightLayouts
+from callmodule._compiler.passes.cpu.store_winograd_kernels import StoreWinogradKernels
+from callmodule._compiler.passes.cpu.unroll_windows import UnrollWindows
+from callmodule._compiler.passes.cpu.use_lower_precision import UseLowerPrecision
+from callmodule._compiler.passes.cpu.use_winograd_kernels import UseWinogradKernels
 from callmodule._compiler.passes.drop_assertions import DropAssertions
 from callmodule._compiler.passes.drop_shardings import DropShardings
 from callmodule._compiler.passes.expose_checks import ExposeChecks
@@ -23,7 +35,6 @@ from callmodule._compiler.passes.inline_calls import InlineCalls
 from callmodule._compiler.passes.inline_resources import InlineResources
 from callmodule._compiler.passes.isolate_assertions import IsolateAssertions
 from callmodule._compiler.passes.lift_weights import LiftWeights
-from callmodule._compiler.passes.pad_convolutions import PadConvolutions
 from callmodule._compiler.passes.refine_shapes import RefineShapes
 from callmodule._compiler.passes.refuse_unsupported import RefuseUnsupported
 from callmodule._compiler.passes.reset_boundary import ResetBoundary
@@ -38,11 +49,13 @@ PASSES: dict[str, Any] = {
     for kind in (
         BindDimensions,
         BindPlatform,
+        ChannelsLast,
         DropAssertions,
         DropShardings,
         ExposeChecks,
         FlattenSignature,
         FoldBranches,
+        FoldScales,
         ForwardInvariants,
         FreezeArguments,
         IfConversion,
@@ -50,11 +63,20 @@ PASSES: dict[str, Any] = {
         InlineResources,
         IsolateAssertions,
         LiftWeights,
+        MergeProducts,
+        PackWeights,
         PadConvolutions,
         RefineShapes,
         RefuseUnsupported,
         ResetBoundary,
+        ShortenGelu,
+        StoreLowerPrecision,
+        StoreWeightLayouts,
+        StoreWinogradKernels,
+        UnrollWindows,
         UpgradeKernels,
+        UseLowerPrecision,
+        UseWinogradKernels,
         Validate,
     )
 }

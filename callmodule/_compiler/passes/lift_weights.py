@@ -2,6 +2,8 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from callmodule import _ir as ir
+from callmodule._compiler.analysis.fixed import WEIGHT_ELEMENTS
+from callmodule._compiler.passes.cpu import stored
 from callmodule._core import dtypes
 from callmodule._core.dtypes import Array
 from callmodule._core.program import Parameter
@@ -40,7 +42,7 @@ class LiftWeights:
     """
 
     name: ClassVar[str] = "lift-weights"
-    min_elements: int = 256
+    min_elements: int = WEIGHT_ELEMENTS
     precompute: bool = True
 
     def run(self, module: ir.Module) -> Lifted:
@@ -169,7 +171,7 @@ class _Search:
             if not self.worth.get(value):
                 continue
             op = ir.defining(value)
-            if self.worth[value] == _count(value) and op.name not in _VIEWS:
+            if self.worth[value] == _count(value) and (op.name not in _VIEWS or stored.is_mark(user)):
                 found.setdefault(value, []).append((user, index))
             elif op not in kept:
                 kept.add(op)

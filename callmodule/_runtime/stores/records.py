@@ -28,6 +28,7 @@ class StoredExecutable(NamedTuple):
     code: bytes
     interface: program.Interface
     memory_needed: int
+    is_packed: bool
 
 
 _RECORDS: dict[str, Any] = {

@@ -7,7 +7,7 @@ import xxhash
 
 from callmodule._core.dtypes import Array
 from callmodule._core.log import log
-from callmodule._core.program import Description, Prepared, Request, Verdict
+from callmodule._core.program import Description, Prepared, Request, Tuning, Verdict
 from callmodule._core.signature import ArrayType
 from callmodule._runtime.executable import Compiled
 from callmodule._runtime.stores import records
@@ -42,9 +42,9 @@ def save_description(disk: DiskCache, key: Any, description: Description) -> Non
 class Store:
     """The entries of one artifact on one kind of device. Each `find` gives None for a miss."""
 
-    def __init__(self, disk: DiskCache, artifact_key: Any, devices: Devices) -> None:
+    def __init__(self, disk: DiskCache, artifact_key: Any, devices: Devices, tuning: Tuning) -> None:
         self._disk, self._devices = disk, devices
-        self._key = [artifact_key, devices.fingerprint()]
+        self._key = [artifact_key, tuning, devices.fingerprint()]
 
     def find_program(self) -> StoredProgram | None:
         found: StoredProgram | None = _get(self._disk, "prepared", self._key)
@@ -83,7 +83,7 @@ class Store:
         except client.Failure as error:
             log.debug("disk cache miss for the executable entry: XLA cannot load it: %s", gist(error))
             return None
-        return Compiled(loaded, stored.interface, stored.memory_needed), len(stored.code)
+        return Compiled(loaded, stored.interface, stored.memory_needed, stored.is_packed), len(stored.code)
 
     def save_executable(self, request: Request, compiled: Compiled) -> int:
         """Gives the bytes of its code, or 0 if XLA cannot serialize it, which costs only speed."""
@@ -92,6 +92,6 @@ class Store:
         except client.Failure as error:
             log.debug("the executable is not saved: %s", gist(error))
             return 0
-        stored = StoredExecutable(code, compiled.interface, compiled.memory_needed)
+        stored = StoredExecutable(code, compiled.interface, compiled.memory_needed, compiled.is_packed)
         _put(self._disk, "executable", [self._key, request], stored)
         return len(code)

@@ -4,6 +4,7 @@ from typing import ClassVar
 import numpy as np
 
 from callmodule import _ir as ir
+from callmodule._ir import array_ops as ops
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,7 @@ class PadConvolutions:
 
 
 def _padded(image: ir.Value, axes: list[int], padding: np.ndarray) -> ir.Value:
-    edges, dtype = np.zeros((image.type.rank, 2), np.int64), ir.dtype_of(image.type)
+    edges = np.zeros((image.type.rank, 2), np.int64)
     edges[axes] = padding
-    amounts = {"edge_padding_low": edges[:, 0], "edge_padding_high": edges[:, 1], "interior_padding": 0 * edges[:, 0]}
-    type_ = ir.tensor_type(tuple((edges.sum(1) + image.type.shape).tolist()), dtype)
-    attributes = {name: ir.axes(values.tolist()) for name, values in amounts.items()}
     # The barrier keeps XLA from folding the padding back into the convolution.
-    return ir.emit("optimization_barrier", [ir.emit("pad", [image, ir.scalar(0, dtype)], type_, **attributes)], type_)
+    return ops.barrier(ops.pad(image, 0, edges.tolist()))

@@ -1,0 +1,60 @@
+"""The order of the passes that tune a model for one CPU."""
+
+from callmodule import _ir as ir
+from callmodule._compiler.passes.cpu import stored
+from callmodule._compiler.passes.cpu.channels_last import ChannelsLast
+from callmodule._compiler.passes.cpu.fold_scales import FoldScales
+from callmodule._compiler.passes.cpu.merge_products import MergeProducts
+from callmodule._compiler.passes.cpu.pack_weights import PackWeights, products_with
+from callmodule._compiler.passes.cpu.pad_convolutions import PadConvolutions
+from callmodule._compiler.passes.cpu.shorten_gelu import ShortenGelu
+from callmodule._compiler.passes.cpu.store_lower_precision import StoreLowerPrecision
+from callmodule._compiler.passes.cpu.store_weight_layouts import StoreWeightLayouts
+from callmodule._compiler.passes.cpu.store_winograd_kernels import StoreWinogradKernels
+from callmodule._compiler.passes.cpu.unroll_windows import UnrollWindows
+from callmodule._compiler.passes.cpu.use_lower_precision import UseLowerPrecision
+from callmodule._compiler.passes.cpu.use_winograd_kernels import UseWinogradKernels
+from callmodule._core.program import Tuning
+from callmodule._ir import parsing
+
+
+def store_weights(module: ir.Module, tuning: Tuning) -> int:
+    """Before the weights are lifted. It gives the number of products that `tuning.precision` applies to."""
+    if not ir.walk(module, "stablehlo.dot_general", "stablehlo.convolution", "stablehlo.dynamic_conv"):
+        return 0
+    if not tuning.strict_numerics:
+        FoldScales().run(module)
+    StoreWeightLayouts().run(module)
+    if not tuning.strict_numerics:
+        MergeProducts().run(module)
+        StoreWinogradKernels().run(module)
+    lowered = StoreLowerPrecision(tuning.precision).run(module) if tuning.precision else 0
+    parsing.run_native(module, "cse")
+    return lowered
+
+
+def packable_bytes(module: ir.Module) -> int:
+    """Of a module whose weights are lifted: about how much memory their packed copies take."""
+    main = ir.main(module)
+    weights = [
+        value for value, role in zip(ir.body(main).arguments, ir.parameters(main), strict=True) if role.role == "weight"
+    ]
+    packed = [value for value in weights if products_with(value) or any(map(stored.is_mark, ir.users(value)))]
+    return sum((ir.element_count(value.type) or 0) * ir.dtype_of(value.type).itemsize for value in packed)
+
+
+def rewrite_static(module: ir.Module, tuning: Tuning, *, pack: bool) -> None:
+    """After refinement. With `pack`, XLA keeps a packed copy of the weights."""
+    ChannelsLast().run(module)
+    UseWinogradKernels().run(module)
+    if tuning.precision:
+        UseLowerPrecision().run(module)
+    UnrollWindows(only_exact=tuning.strict_numerics).run(module)
+    if not tuning.strict_numerics:
+        ShortenGelu().run(module)
+    stored.unmark(module)
+    parsing.run_native(module, "cse")
+    PadConvolutions().run(module)
+    if pack:
+        weights = [index for index, role in enumerate(ir.parameters(ir.main(module))) if role.role == "weight"]
+        PackWeights(tuple(weights), double_rows=not tuning.strict_numerics).run(module)

@@ -1,0 +1,78 @@
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from callmodule import _ir as ir
+from callmodule._compiler.analysis.fixed import FLOAT32, Fixed, can_take_weights, is_float32
+from callmodule._compiler.passes.cpu import stored
+from callmodule._core import dtypes
+from callmodule._core.program import PRECISIONS
+from callmodule._ir import array_ops as ops
+
+_MOST_SUMMED = 2**17
+"""A longer sum of products of two int8 values could overflow int32."""
+
+
+@dataclass(frozen=True)
+class StoreLowerPrecision:
+    """Stores the weight matrix of each float32 product in `precision`, which is `bfloat16` or `int8`.
+
+    An int8 weight gets a scale for each output channel. `use-lower-precision` then computes in that precision.
+    """
+
+    name: ClassVar[str] = "store-lower-precision"
+    precision: str
+
+    def run(self, module: ir.Module) -> int:
+        """Gives the number of products that it changed."""
+        if self.precision not in PRECISIONS:
+            raise ir.ModuleError(f"the precision must be {' or '.join(PRECISIONS)}, not {self.precision!r}")
+        fixed, count = Fixed(), 0
+        for op in ir.walk(module, "stablehlo.dot_general"):
+            numbers, weight = ir.dot_numbers(op), op.operands[1]
+            source = (stored.find(weight, "matrix") or [weight])[0]
+            if not fixed.is_weight(source) or op.operands[0] in fixed or not can_take_weights(op):
+                continue
+            summed = numbers.rhs_contracting_dimensions
+            # `store-weight-layouts` leaves a matrix transposed if it has other users.
+            is_transposed = weight.type.rank == 2 and summed == [1]
+            is_matrix = source.type.rank == 2 and summed and (is_transposed or summed == list(range(len(summed))))
+            if not is_float32(op) or numbers.rhs_batching_dimensions or not is_matrix or _is_too_long(weight, summed):
+                ir.decline(op, "it is not a float32 product with one weight matrix")
+                continue
+            with ir.before(op):
+                matrix = ops.transpose(source, [1, 0]) if is_transposed else source
+                matrix = _as_bfloat16(matrix) if self.precision == "bfloat16" else _as_int8(matrix)
+                op.operands[1] = matrix if is_transposed else ops.reshape(matrix, weight.type.shape)
+            if is_transposed:
+                op.attributes["dot_dimension_numbers"] = ir.dot_attribute(
+                    numbers._replace(rhs_contracting_dimensions=[0])
+                )
+            count += 1
+        return count
+
+
+def _is_too_long(weight: ir.Value, summed: list[int]) -> bool:
+    return math.prod(weight.type.shape[axis] for axis in summed) > _MOST_SUMMED
+
+
+def _as_bfloat16(matrix: ir.Value) -> ir.Value:
+    (narrow,) = stored.mark("bfloat16", ops.convert(matrix, dtypes.from_mlir("bf16")))
+    return ops.convert(narrow, FLOAT32)
+
+
+def _as_int8(matrix: ir.Value) -> ir.Value:
+    codes, scales = stored.mark("int8", *quantized(matrix, 1))
+    return ops.apply("multiply", ops.convert(codes, FLOAT32), ops.broadcast(scales, [1], matrix.type.shape))
+
+
+def quantized(matrix: ir.Value, axis: int) -> tuple[ir.Value, ir.Value]:
+    """The matrix in int8, and a scale for each index of `axis`. That scale is 0 for zeros, and NaN if they hold one."""
+    shape = matrix.type.shape
+    (largest,) = ir.reduce([ops.apply("abs", matrix)], [ir.scalar(0, FLOAT32)], [1 - axis], ["maximum"])
+    top = ir.splat(127, largest.type.shape, FLOAT32)
+    scaled = ops.apply("multiply", matrix, ops.broadcast(ops.apply("divide", top, largest), [axis], shape))
+    codes = ops.convert(ops.apply("round_nearest_even", scaled), np.dtype(np.int8))
+    return codes, ops.apply("divide", largest, top)

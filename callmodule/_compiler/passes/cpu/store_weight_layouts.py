@@ -1,0 +1,76 @@
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from callmodule import _ir as ir
+from callmodule._compiler.analysis.fixed import Fixed
+from callmodule._compiler.passes.cpu import stored
+from callmodule._ir import array_ops as ops
+
+
+@dataclass(frozen=True)
+class StoreWeightLayouts:
+    """Gives each weight of a product or a convolution the layout that the CPU's kernels read without a copy.
+
+    For a product, that is a matrix with the summed axes first, or a stack of such matrices. For a convolution, it is
+    the spatial axes, then the input features, then the output features. `lift-weights` computes the transposes once.
+    """
+
+    name: ClassVar[str] = "store-weight-layouts"
+
+    def run(self, module: ir.Module) -> None:
+        fixed = Fixed()
+        for op in fixed.products(module, "convolution", "dynamic_conv"):
+            with ir.before(op):
+                _store_kernel(op)
+        for op in ir.walk(module, "stablehlo.dot_general"):
+            for side in (0, 1):
+                if fixed.is_weight(op.operands[side]) and op.operands[1 - side] not in fixed:
+                    with ir.before(op):
+                        _store_matrix(op, side)
+
+
+def _store_kernel(op: ir.Op) -> None:
+    numbers, kernel = ir.convolution_numbers(op), op.operands[1]
+    spatial = numbers.kernel_spatial_dimensions
+    if reversed_axes := [axis for axis, flag in zip(spatial, ir.integers(op, "window_reversal"), strict=False) if flag]:
+        kernel = ir.emit("reverse", [kernel], kernel.type, dimensions=ir.axes(reversed_axes))
+        del op.attributes["window_reversal"]
+    order = [*spatial, numbers.kernel_input_feature_dimension, numbers.kernel_output_feature_dimension]
+    op.operands[1] = ops.transpose(kernel, order)
+    rank = len(spatial)
+    op.attributes["dimension_numbers"] = ir.convolution_attribute(
+        numbers._replace(
+            kernel_spatial_dimensions=list(range(rank)),
+            kernel_input_feature_dimension=rank,
+            kernel_output_feature_dimension=rank + 1,
+        )
+    )
+
+
+def _store_matrix(op: ir.Op, side: int) -> None:
+    """A weight on the left has its summed axes last instead."""
+    numbers, weight = ir.dot_numbers(op), op.operands[side]
+    batch = (numbers.lhs_batching_dimensions, numbers.rhs_batching_dimensions)[side]
+    both = (numbers.lhs_contracting_dimensions, numbers.rhs_contracting_dimensions)
+    # In the order of the other operand's axes, so that XLA need not transpose that one either.
+    pairs = sorted(zip(both[1 - side], both[side], strict=True))
+    others, summed = [other for other, _ in pairs], [own for _, own in pairs]
+    free = [axis for axis in range(weight.type.rank) if axis not in batch + summed]
+    if weight.type.rank == 2 and len(summed) == 1 and len(ir.users(weight)) > 1:
+        ir.decline(op, "the kernel can read this matrix either way, and its other users would need a copy of their own")
+        return
+    groups = (summed, free) if side else (free, summed)
+    order = [*batch, *groups[0], *groups[1]]
+    new = ops.transpose(weight, order)
+    if max(map(len, groups)) > 1:
+        shape = [math.prod(weight.type.shape[axis] for axis in group) for group in groups]
+        (matrix,) = stored.mark("matrix", ops.reshape(new, [*new.type.shape[: len(batch)], *shape]))
+        new = ops.reshape(matrix, new.type.shape)
+    op.operands[side] = new
+    new_batch, new_summed = list(range(len(batch))), [order.index(axis) for axis in summed]
+    if side:
+        numbers = ir.DotNumbers(numbers.lhs_batching_dimensions, new_batch, others, new_summed)
+    else:
+        numbers = ir.DotNumbers(new_batch, numbers.rhs_batching_dimensions, new_summed, others)
+    op.attributes["dot_dimension_numbers"] = ir.dot_attribute(numbers)

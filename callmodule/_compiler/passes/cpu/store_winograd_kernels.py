@@ -1,0 +1,55 @@
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from callmodule import _ir as ir
+from callmodule._compiler.analysis.fixed import FLOAT32, Fixed, is_float32
+from callmodule._compiler.passes.cpu import stored, winograd
+from callmodule._ir import array_ops as ops
+
+_LEAST_CHANNELS = 32
+"""With fewer, the transforms cost more than the products save."""
+_MOST_FOR_LARGE_TILES = 128 * 128
+"""Tiles of 4 make a kernel four times as large, and tiles of 2 less than twice."""
+
+
+@dataclass(frozen=True)
+class StoreWinogradKernels:
+    """Stores the kernel of each dense float32 3 x 3 convolution with stride 1 as Winograd's algorithm needs it.
+
+    The kernel must have 32 or more input and output channels, and the layout of `store-weight-layouts`.
+    `use-winograd-kernels` then applies the algorithm.
+    """
+
+    name: ClassVar[str] = "store-winograd-kernels"
+
+    def run(self, module: ir.Module) -> None:
+        for op in Fixed().products(module, "convolution"):
+            if not _suits(op):
+                ir.decline(op, "it is not a dense float32 3 x 3 convolution with stride 1 and many channels")
+                continue
+            kernel = op.operands[1]
+            _, _, inputs, outputs = kernel.type.shape
+            forward = winograd.matrices(4 if inputs * outputs <= _MOST_FOR_LARGE_TILES else 2).kernel
+            with ir.before(op):
+                flat = ops.matmul(ir.constant(forward.astype(FLOAT32)), ops.reshape(kernel, [9, inputs * outputs]))
+                (stack,) = stored.mark("winograd", ops.reshape(flat, [len(forward), inputs, outputs]))
+                backward = ir.constant(np.linalg.pinv(forward).astype(FLOAT32))
+                op.operands[1] = ops.reshape(
+                    ops.matmul(backward, ops.reshape(stack, flat.type.shape)), kernel.type.shape
+                )
+
+
+def _suits(op: ir.Op) -> bool:
+    shape, numbers, window = op.operands[1].type.shape, ir.convolution_numbers(op), ir.window(op)
+    return (
+        is_float32(op)
+        and (numbers.kernel_spatial_dimensions, numbers.kernel_input_feature_dimension) == ([0, 1], 2)
+        and shape[:2] == [3, 3]
+        and min(shape[2:]) >= _LEAST_CHANNELS
+        and window.is_plain
+        and window.strides == window.window_dilations == [1, 1]
+        and ir.integer(op, "feature_group_count") == ir.integer(op, "batch_group_count") == 1
+        and not any(ir.integers(op, "window_reversal"))
+    )

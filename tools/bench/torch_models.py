@@ -1,0 +1,122 @@
+"""The benchmark's PyTorch models, as torchax and as torch.onnx export them. Usage: torch_models.py NAME FOLDER
+
+It needs torch, torchax, transformers, onnx and jax, and none of callmodule, so it can run in an environment of its own.
+"""
+
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import torch
+import torchax.export
+import transformers
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
+from torch import nn
+
+random = np.random.default_rng(0)
+
+
+class Block(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        stride = outputs // inputs
+        self.conv1, self.bn1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs)
+        self.conv2, self.bn2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False), nn.BatchNorm2d(outputs)
+        shrink = [nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs)]
+        self.downsample = nn.Sequential(*(shrink if stride > 1 else []))
+
+    def forward(self, x):
+        return (self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())) + self.downsample(x)).relu()
+
+
+class ResNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv1, self.bn1 = nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64)
+        self.layer1, self.layer2, self.layer3, self.layer4 = (
+            nn.Sequential(Block(max(width // 2, 64), width), Block(width, width)) for width in (64, 128, 256, 512)
+        )
+        self.fc = nn.Linear(512, 1000)
+        self.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
+
+    def forward(self, x):
+        x = nn.functional.max_pool2d(self.bn1(self.conv1(x)).relu(), 3, 2, 1)
+        x = self.layer4(self.layer3(self.layer2(self.layer1(x))))
+        return (self.fc(nn.functional.adaptive_avg_pool2d(x, 1).flatten(1)),)
+
+    @staticmethod
+    def inputs(batch):
+        return [random.standard_normal((batch, 3, 224, 224), np.float32)]
+
+
+class DistilBert(nn.Module):
+    def __init__(self):
+        super().__init__()
+        name = "distilbert/distilbert-base-uncased"
+        self.model = transformers.AutoModel.from_pretrained(name, attn_implementation="eager")
+
+    def forward(self, ids, mask):
+        return (self.model(input_ids=ids, attention_mask=mask).last_hidden_state,)
+
+    @staticmethod
+    def inputs(batch):
+        return [random.integers(30522, size=(batch, 64), dtype=np.int32), np.ones((batch, 64), np.int32)]
+
+
+class DecodeStep(nn.Module):
+    """One token of distilgpt2 after 64 others. It takes each layer's keys and values, and gives them back longer."""
+
+    def __init__(self):
+        super().__init__()
+        name = "distilbert/distilgpt2"
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation="eager")
+
+    def forward(self, ids, *past):
+        cache = transformers.DynamicCache(list(zip(past[::2], past[1::2], strict=True)))
+        logits = self.model(input_ids=ids, past_key_values=cache, use_cache=True).logits
+        return logits, *(array for layer in cache.layers for array in (layer.keys, layer.values))
+
+    @staticmethod
+    def inputs(batch):
+        past = [random.standard_normal((batch, 12, 64, 64), np.float32) for _ in range(12)]
+        return [random.integers(50257, size=(batch, 1), dtype=np.int32), *past]
+
+
+MODELS = {"resnet18": ResNet, "distilbert": DistilBert, "distilgpt2": DecodeStep}
+BATCHES = (1, 2, 4, 8)
+
+
+@torch.no_grad()
+def main(name, folder):
+    model = MODELS[name]().eval()
+    folder.mkdir(parents=True, exist_ok=True)
+    for index, batch in enumerate(BATCHES):
+        inputs = model.inputs(batch)
+        for position, array in enumerate(inputs):
+            np.save(folder / f"inputs{index}-{position:02}.npy", array)
+        np.save(folder / f"expected{index}.npy", model(*map(torch.from_numpy, inputs))[0].numpy())
+    example = tuple(map(torch.from_numpy, model.inputs(2)))
+    names = [f"input{position}" for position in range(len(example))]
+    torch.onnx.export(
+        model,
+        example,
+        folder / "model.onnx",
+        input_names=names,
+        dynamic_axes={n: {0: "b"} for n in names},
+        dynamo=False,
+    )
+    shapes, batch = torch.export.ShapesCollection(), torch.export.Dim("b", max=1024)
+    for tensor in example:
+        shapes[tensor] = {0: batch}
+    program = torch.export.export(model.eval(), example, dynamic_shapes=shapes.dynamic_shapes(model, example))
+    weights, function = torchax.export.exported_program_to_jax(program)
+    (size,) = jax.export.symbolic_shape("b")
+    specs = [jax.ShapeDtypeStruct((size, *tensor.shape[1:]), tensor.numpy().dtype) for tensor in example]
+    exported = jax.export.export(jax.jit(lambda *inputs: function(weights, (inputs, {}))), platforms=["cpu"])(*specs)
+    (folder / "model.jaxexport").write_bytes(exported.serialize())
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]))
