@@ -215,3 +215,27 @@ def test_help_explains_every_option(name):
     command = commands.get_command(None, name)
     assert command.help.split()[0] in invoke(name, "--help")
     assert all(parameter.help for parameter in command.params if parameter.param_type_name == "option")
+
+
+@pytest.mark.filterwarnings("ignore:the precision")
+@pytest.mark.parametrize("flags", [["--precision", "bfloat16"], ["--precision", "int8"], ["--strict-numerics"]])
+def test_precision(folder, flags):
+    w, x = normal(256, 256) / 16, normal(32, 256)
+    (folder / "dense").write_bytes(exported(lambda x: x @ w, "b, 256"))
+    np.save("x.npy", x)
+    invoke("run", "dense", "x.npy", "-o", "y.npy", *flags)
+    error = np.abs(np.load("y.npy") - x @ w).max()
+    assert 1e-4 < error < 0.1 if "--precision" in flags else error < 1e-4
+
+
+def test_strict_numerics_has_its_own_executable(folder, monkeypatch):
+    monkeypatch.setenv("CALLMODULE_CACHE_DIR", str(folder / "cache"))
+    reports = [invoke("run", "model", "named.npz", "--json", *flags) for flags in ([], [], ["--strict-numerics"])]
+    assert [json.loads(report)["stats"]["compiles"] for report in reports] == [1, 0, 1]
+
+
+def test_a_precision_that_changes_nothing_is_reported(folder):
+    (folder / "negate").write_bytes(NEGATE)
+    assert "Warning: the precision int8 changes nothing" in cli("run", "negate", "[1]", "--precision", "int8").stderr
+    assert "bfloat16" in invoke("run", "negate", "[1]", "--precision", "int4", status=2)
+    assert "No such option" in invoke("specialize", "negate", "--precision", "int8", status=2)

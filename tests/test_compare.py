@@ -202,3 +202,32 @@ def test_check(tmp_path):
     assert (lines[-1], sum("FAIL" in line and "bad_" in line for line in lines)) == ("3 passed, 4 failed", 4)
     assert "largest error 4 (at most 3 ULPs)" in "".join(lines)
     assert cli("check", tmp_path / "bad_close.mlir", "--tolerance", 1e-4).stdout == "1 passed, 0 failed\n"
+
+
+@pytest.mark.filterwarnings("ignore:the precision")
+@pytest.mark.parametrize(("precision", "second"), [("bfloat16", []), ("int8", []), ("int8", ["a"])])
+def test_the_command_at_a_lower_precision(tmp_path, precision, second):
+    w, x = normal(256, 256) / 16, normal(32, 256)
+    (tmp_path / "a").write_bytes(exported(lambda x: {"y": x @ w, "n": x.argmax(1)}, "b, 256"))
+    np.save(tmp_path / "x.npy", x)
+    report = json.loads(cli("compare", "a", *second, "x.npy", "--precision", precision, "--json", cwd=tmp_path).stdout)
+    a, b = (x @ w).astype("f8"), callmodule.load(tmp_path / "a", precision=precision)(x)["y"].astype("f8")
+    cosines = (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
+    assert report["least_cosine"] == {"y": pytest.approx(cosines.min(), abs=1e-8)}
+    assert report["max_error"] == pytest.approx((abs(a - b) / (np.maximum(abs(a), abs(b)) + 1)).max(), rel=0.01)
+
+
+def test_the_commands_cosine_on_odd_rows(tmp_path):
+    (tmp_path / "a").write_bytes(exported(lambda x: x, "b, 3"))
+    (tmp_path / "b").write_bytes(exported(abs, "b, 3"))
+    rows = "[[0, 0, 0], [nan, 1, 1], [inf, 2, -1]]"
+    done = cli("compare", "a", "b", rows, "--precision", "int8", "--strict-numerics", cwd=tmp_path, status=1)
+    assert "result: least cosine similarity of a row 0.600000" in done.stdout
+    assert "the precision int8 changes nothing" in done.stderr
+    assert "of a row 1.000000" in cli("compare", "a", rows, "--precision", "int8", cwd=tmp_path).stdout
+
+
+def test_the_commands_usage(tmp_path):
+    np.save(tmp_path / "x.npy", normal(3))
+    assert "Only with --precision" in cli("compare", "a", status=2).stderr
+    assert "for models" in cli("compare", "x.npy", "x.npy", "--precision", "int8", cwd=tmp_path, status=2).stderr

@@ -308,3 +308,14 @@ def test_a_model_that_cannot_be_served_stops_the_server(tmp_path):
         "protocol cannot carry result: complex64" in cli("serve", f"m={tmp_path / 'm'}", "--port", 0, status=1).stderr
     )
     assert "cannot read" in cli("serve", "m=nowhere", "--port", 0, status=1).stderr
+
+
+def test_precision_applies_to_every_model_and_warnings_name_theirs(tmp_path):
+    w, x = normal(256, 256) / 16, normal(32, 256)
+    negate = exported(lambda x: -x, "b, 4")
+    models = {"dense": exported(lambda x: x @ w, "b, 256"), "one": negate, "two": negate}
+    with serving(tmp_path, models, "--precision", "int8", "--strict-numerics") as server:
+        assert 1e-4 < np.abs(server.infer("dense", x) - x @ w).max() < 0.1
+        server.process.terminate()
+        log = server.process.stderr.read()
+    assert sorted(re.findall(r"Warning: (\w+): the precision int8 changes nothing", log)) == ["one", "two"]

@@ -7,16 +7,44 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import click
 import numpy as np
 
 from callmodule._core import dtypes, samples, signature
 from callmodule._core.dtypes import Array
+from callmodule._core.program import Format
 from callmodule._core.signature import Spec
 from callmodule._core.sizes import none_broken
 from callmodule._formats import array_files
 from callmodule._runtime.arguments import conform
 from callmodule._runtime.runner import Runner
 from callmodule.errors import ArgumentError, listed
+
+
+def check_usage(words: Sequence[str], flags: Mapping[str, Any]) -> None:
+    # Unknown options are let through, so that a literal can be negative.
+    if sum(word == "-" or word.endswith("=-") for word in words) > 1:
+        raise click.UsageError("only one file can come from standard input")
+    for word in words:
+        if word.startswith("-") and word[1:2] not in "0123456789." and word not in ("-inf", "-Infinity"):
+            raise click.NoSuchOption(word)
+    if (flags["sizes"] or flags["ranges"]) and not flags["is_random"]:
+        raise click.UsageError("--dim and --range describe random inputs, so they need --random")
+
+
+def for_call(model: Runner, words: Sequence[str], flags: Mapping[str, Any]) -> list[Any]:
+    """All the model's inputs, from the words and options of `run`."""
+    given = gather(model.inputs, words)
+    if flags["is_random"]:
+        return complete(model, given, flags["sizes"], flags["seed"], flags["ranges"])
+    artifact = model.engine.artifact
+    if not given and not flags["weights"] and artifact.description.origin.format is Format.HLO_SNAPSHOT:
+        from callmodule._formats.hlo.schema import recorded_arguments
+
+        given = dict(enumerate(recorded_arguments(artifact.source.content()[:])))
+    if missing := [spec for position, spec in enumerate(model.inputs) if position not in given]:
+        raise ArgumentError(f"no value was given for {listed(missing)}. Pass a file or a literal for each, or --random")
+    return [given[position] for position in sorted(given)]
 
 
 def gather(specs: Sequence[Spec], words: Sequence[str]) -> dict[int, Any]:

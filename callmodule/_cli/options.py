@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 
 import click
 
+from callmodule._core.program import PRECISIONS
+
 Command: TypeAlias = Callable[..., Any]
 PATH = click.Path(path_type=Path)
 
@@ -16,6 +18,19 @@ device = click.option("--device", help="cpu, cuda, cuda:1, rocm or tpu. [default
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 seed = click.option("--seed", type=click.IntRange(0), default=0, help="The seed of random inputs. [default: 0]")
 tolerance = click.option("--tolerance", type=click.FloatRange(0), help="The bound on |a-b| / (max(|a|,|b|) + 1).")
+is_random = click.option("--random", "is_random", is_flag=True, help="Make up the inputs that are not given.")
+weights = click.option(
+    "--weights", multiple=True, type=PATH, help="Bind inputs by name from a .safetensors or .npz file."
+)
+timeout = click.option(
+    "--timeout", type=click.FloatRange(0, 1e9, min_open=True), help="Give up after this many seconds."
+)
+precision = click.option(
+    "--precision", type=click.Choice(PRECISIONS), help="Compute the products with weights in this type, on the CPU."
+)
+strict_numerics = click.option(
+    "--strict-numerics", is_flag=True, help="Leave out the CPU rewrites that change rounding, or how NaN spreads."
+)
 
 
 def pairs(convert: Callable[[str], Any], form: str, split: bool = False) -> Callable[..., dict[str, Any]]:

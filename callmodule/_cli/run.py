@@ -10,11 +10,10 @@ from callmodule._api.loading import load_runner
 from callmodule._cli import inputs, options, output
 from callmodule._core import dtypes
 from callmodule._core.dtypes import Array
-from callmodule._core.program import Cluster, Format
+from callmodule._core.program import Cluster
 from callmodule._core.signature import describe
 from callmodule._formats import array_files
-from callmodule._runtime.runner import Runner
-from callmodule.errors import ArgumentError, listed
+from callmodule.errors import listed
 
 _SHOWN = 24
 
@@ -25,16 +24,16 @@ _SHOWN = 24
 @click.option(
     "-o", "--output", "target", type=options.PATH, help="Write the results to a .npz, .npy or .safetensors file."
 )
-@click.option("--random", "is_random", is_flag=True, help="Make up the inputs that are not given.")
+@options.is_random
 @options.dims
 @options.ranges
 @options.seed
-@click.option(
-    "--weights", multiple=True, type=options.PATH, help="Bind inputs by name from a .safetensors or .npz file."
-)
+@options.weights
 @options.device
+@options.precision
+@options.strict_numerics
 @options.reading
-@click.option("--timeout", type=click.FloatRange(0, 1e9, min_open=True), help="Give up after this many seconds.")
+@options.timeout
 @click.option("--no-cache", is_flag=True, help="Do not read or write the disk cache.")
 @click.option("--coordinator", metavar="HOST:PORT", help="Run across processes; process 0 listens here.")
 @click.option("--process-count", type=click.IntRange(1), help="How many processes there are.")
@@ -53,7 +52,9 @@ def command(path: Path, words: tuple[str, ...], target: Path | None, read: dict[
       callmodule run encoder.jaxexport ids.npy mask=mask.npy -o out.npz
       callmodule run encoder.jaxexport --random --dim b=4
     """
-    _check_usage([str(path), *words], target, flags)
+    inputs.check_usage([str(path), *words], flags)
+    if target is not None and target.suffix.lower() not in array_files.SUFFIXES:
+        raise click.UsageError(f"the output file must end in one of: {listed(array_files.SUFFIXES)}")
     cluster = _cluster(flags)
     quiet = output.native_output_hidden() if cluster else contextlib.nullcontext()
     with output.deadline(flags["timeout"]), quiet:
@@ -64,11 +65,13 @@ def command(path: Path, words: tuple[str, ...], target: Path | None, read: dict[
                 device=flags["device"],
                 cluster=cluster,
                 cache_dir=False if flags["no_cache"] else None,
+                precision=flags["precision"],
+                strict_numerics=flags["strict_numerics"],
                 **read,
             )
             if flags["weights"]:
                 model = model.bind(inputs.weights(model.inputs, flags["weights"]))
-        arguments = _arguments(model, words, flags)
+        arguments = inputs.for_call(model, words, flags)
         with output.progress("compiling and running"):
             results = dict(zip((spec.name for spec in model.outputs), model.run(arguments), strict=True))
         seconds = time.perf_counter() - start
@@ -90,38 +93,11 @@ def command(path: Path, words: tuple[str, ...], target: Path | None, read: dict[
     )
 
 
-def _check_usage(words: list[str], target: Path | None, flags: dict[str, Any]) -> None:
-    # Unknown options are let through, so that a literal can be negative.
-    if sum(word == "-" or word.endswith("=-") for word in words) > 1:
-        raise click.UsageError("only one file can come from standard input")
-    for word in words:
-        if word.startswith("-") and word[1:2] not in "0123456789." and word not in ("-inf", "-Infinity"):
-            raise click.NoSuchOption(word)
-    if target is not None and target.suffix.lower() not in array_files.SUFFIXES:
-        raise click.UsageError(f"the output file must end in one of: {listed(array_files.SUFFIXES)}")
-    if (flags["sizes"] or flags["ranges"]) and not flags["is_random"]:
-        raise click.UsageError("--dim and --range describe random inputs, so they need --random")
-
-
 def _cluster(flags: dict[str, Any]) -> Cluster | None:
     given = [flags[name] for name in ("coordinator", "process_count", "process_id")]
     if given.count(None) in (1, 2):
         raise click.UsageError("--coordinator, --process-count and --process-id go together")
     return None if None in given else Cluster(given[0], given[1], given[2], flags["peer_timeout"])
-
-
-def _arguments(model: Runner, words: tuple[str, ...], flags: dict[str, Any]) -> list[Any]:
-    given = inputs.gather(model.inputs, words)
-    if flags["is_random"]:
-        return inputs.complete(model, given, flags["sizes"], flags["seed"], flags["ranges"])
-    artifact = model.engine.artifact
-    if not given and not flags["weights"] and artifact.description.origin.format is Format.HLO_SNAPSHOT:
-        from callmodule._formats.hlo.schema import recorded_arguments
-
-        given = dict(enumerate(recorded_arguments(artifact.source.content()[:])))
-    if missing := [spec for position, spec in enumerate(model.inputs) if position not in given]:
-        raise ArgumentError(f"no value was given for {listed(missing)}. Pass a file or a literal for each, or --random")
-    return [given[position] for position in sorted(given)]
 
 
 def _summary(name: str, array: Array) -> dict[str, Any]:

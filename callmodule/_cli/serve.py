@@ -62,13 +62,14 @@ def _limit(name: str, least: int, text: str) -> Callable[[options.Command], opti
     help="Seconds between looks for a new version.",
 )
 @options.device
+@options.precision
+@options.strict_numerics
 @options.reading
 def command(
     paths: dict[str, Path],
     host: str,
     port: int,
     token_file: Path | None,
-    device: str | None,
     read: dict[str, Any],
     **flags: Any,
 ) -> None:
@@ -85,7 +86,8 @@ def command(
         from callmodule._server.process import serve
     except ModuleNotFoundError as error:
         raise CallModuleError(f"the server needs the extra [serve]: {error.name} is not installed") from None
-    serve(paths, host, port, Settings(load=read | {"device": device}, token=_token(token_file), **flags))
+    load = read | {name: flags.pop(name) for name in ("device", "precision", "strict_numerics")}
+    serve(paths, host, port, Settings(load=load, token=_token(token_file), **flags))
     # A compile or an endless call in another thread would keep the interpreter from ending.
     sys.stderr.flush()
     os._exit(0)

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
+from urllib.parse import quote
 
 from callmodule._ir.attributes import integers, text
 from callmodule._ir.diagnostics import line_of, source_of
@@ -181,4 +182,6 @@ def name_sources(module: Module) -> None:
     """Make each op's location a name that is its source line, which XLA carries into the compiled program."""
     for op in walk(module):
         line = line_of(op.location)
-        op.location = mlir.Location.name(f"line {line}" if line else source_of(op.location).rpartition(":")[0] or "?")
+        source = f"line {line}" if line else source_of(op.location).rpartition(":")[0]
+        # XLA joins names with "/" and cuts them at "@", so this one is quoted and has brackets.
+        op.location = mlir.Location.name(f"<{quote(source, safe='')}>") if source else mlir.Location.unknown()

@@ -4,11 +4,13 @@ import logging
 import signal
 import socket
 import threading
-from collections.abc import Mapping
+import warnings
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import uvicorn
 
+from callmodule._core.escaping import printable
 from callmodule._core.log import log
 from callmodule._server import http
 from callmodule._server.metrics import Metrics
@@ -24,6 +26,7 @@ def serve(paths: Mapping[str, Path], host: str, port: int, settings: Settings) -
     """Returns after SIGTERM or Ctrl-C. Raises if a model has nothing that can be served."""
     logging.basicConfig(format="%(asctime)s %(message)s")
     log.setLevel(logging.INFO)
+    _log_warnings(paths)
     metrics = Metrics()
     models = {name: Served(name, path, settings, metrics) for name, path in paths.items()}
     listener = _listen(host, port)
@@ -49,7 +52,7 @@ def serve(paths: Mapping[str, Path], host: str, port: int, settings: Settings) -
             if served.versions[0].number is None or stopped.wait(settings.poll):
                 return
 
-    threads = [threading.Thread(target=follow, args=[served]) for served in models.values()]
+    threads = [threading.Thread(target=follow, args=[served], name=served.name) for served in models.values()]
     # uvicorn raises the signal again once it has stopped, which would make a clean stop look like a kill.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.handle_exit)
@@ -61,6 +64,18 @@ def serve(paths: Mapping[str, Path], host: str, port: int, settings: Settings) -
         stopped.set()
     if failures:
         raise failures[0]
+
+
+def _log_warnings(names: Collection[str]) -> None:
+    """A model loads in a thread of its name, so a warning from `load` can say which model it is about."""
+
+    def show(message: Warning | str, *_: object, **__: object) -> None:
+        name = threading.current_thread().name
+        log.warning("Warning: %s", printable(f"{name}: {message}" if name in names else str(message)))
+
+    warnings.showwarning = show
+    # Python would show the same words for the first model only.
+    warnings.filterwarnings("always", "the precision ")
 
 
 def _listen(host: str, port: int) -> socket.socket:
