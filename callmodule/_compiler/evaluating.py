@@ -8,12 +8,15 @@ import numpy as np
 from callmodule import _ir as ir
 from callmodule._core.dtypes import Array
 
-_TYPES = {"f32", "i8", "bf16"}
+_TYPES = {"f32", "f16", "i8", "bf16"}
+_DEEPEST = 32
+_REDUCERS: dict[str, np.ufunc] = {"add": np.add, "maximum": np.maximum}
 _ARITHMETIC: dict[str, Callable[..., Array]] = {
     "abs": np.abs,
     "add": np.add,
     "divide": np.divide,
     "multiply": np.multiply,
+    "negate": np.negative,
     "round_nearest_even": np.rint,
     "rsqrt": lambda array: 1 / np.sqrt(array),
     "sqrt": np.sqrt,
@@ -34,6 +37,10 @@ def _convert(op: ir.Op, array: Array) -> Array:
     return array.astype(dtype)
 
 
+def _reduce(op: ir.Op, array: Array, start: Array) -> Array:
+    return np.asarray(_REDUCERS[ir.reducer_name(op)].reduce(array, tuple(ir.integers(op, "dimensions")), initial=start))
+
+
 def _slice(op: ir.Op, array: Array) -> Array:
     bounds = (ir.integers(op, name) for name in ("start_indices", "limit_indices", "strides"))
     return array[tuple(map(slice, *bounds))]
@@ -45,7 +52,7 @@ _OTHERS: dict[str, Callable[..., Array]] = {
     "constant": ir.array_of,
     "convert": _convert,
     "dot_general": lambda op, left, right: np.einsum("ik,kj->ij", left, right),
-    "reduce": lambda op, array, start: array.max(tuple(ir.integers(op, "dimensions")), initial=start),
+    "reduce": _reduce,
     "reshape": lambda op, array: array.reshape(op.result.type.shape),
     "reverse": lambda op, array: np.flip(array, tuple(ir.integers(op, "dimensions"))),
     "slice": _slice,
@@ -64,9 +71,27 @@ def _is_known(op: ir.Op) -> bool:
         return (
             types == {"f32"} and is_matrices and op.operands[0].type.shape[1] <= 16 and "algorithm" not in op.attributes
         )
-    if name in ("constant", "reduce", *_ARITHMETIC):
-        return types == {"f32"} and (name != "reduce" or ir.reducer_name(op) == "maximum")
+    if name == "constant":
+        return types <= {"f32", "f16", "i8"} and ir.is_dense(op)
+    if name in ("reduce", *_ARITHMETIC):
+        return types == {"f32"} and (name != "reduce" or ir.reducer_name(op) in _REDUCERS)
     return name in _OTHERS and types <= _TYPES
+
+
+def _apply(op: ir.Op, operands: Sequence[Array]) -> Array:
+    name = op.name.removeprefix("stablehlo.")
+    with np.errstate(all="ignore"):
+        return np.asarray(_ARITHMETIC[name](*operands) if name in _ARITHMETIC else _OTHERS[name](op, *operands))
+
+
+def array_of(value: ir.Value, known: dict[ir.Value, Array | None], depth: int = 0) -> Array | None:
+    """What a fixed value holds, if NumPy can compute it. This adds to `known`."""
+    if value not in known:
+        op, known[value] = ir.defining(value), None
+        if depth < _DEEPEST and _is_known(op):
+            operands = [array for v in op.operands if (array := array_of(v, known, depth + 1)) is not None]
+            known[value] = _apply(op, operands) if len(operands) == len(op.operands) else None
+    return known[value]
 
 
 def evaluate(module: ir.Module, arguments: Sequence[Array]) -> list[Array]:
@@ -76,11 +101,7 @@ def evaluate(module: ir.Module, arguments: Sequence[Array]) -> list[Array]:
     values = dict(zip(block.arguments, arguments, strict=True))
     uses = collections.Counter(value for op in (*body, end) for value in op.operands)
     for op in body:
-        name, operands = op.name.removeprefix("stablehlo."), [values[value] for value in op.operands]
-        with np.errstate(all="ignore"):
-            values[op.result] = np.asarray(
-                _ARITHMETIC[name](*operands) if name in _ARITHMETIC else _OTHERS[name](op, *operands)
-            )
+        values[op.result] = _apply(op, [values[value] for value in op.operands])
         for value in op.operands:
             uses[value] -= 1
             if not uses[value]:

@@ -31,14 +31,21 @@ class ChannelsLast:
         if not ir.walk(main, "stablehlo.convolution"):
             ir.decline(main, "there is no convolution")
             return
-        sinking: set[ir.Value] = set()
+        sinking, replaced = set[ir.Value](), []
         for op in ir.walk(main):
-            if op.name == "stablehlo.convolution":
+            if op.name == "stablehlo.convolution" and not _is_static(op):
+                ir.decline(op, "it is not static")
+            elif op.name == "stablehlo.convolution":
                 with ir.before(op):
                     _replace(op, _convolve(op), output_order(op), sinking)
-            elif _passes_transposes(op) and (moved := next((v for v in op.operands if v in sinking), None)):
+                replaced.append(op)
+            elif _passes_transposes(op) and (moved := [v for v in op.operands if v in sinking]) and _is_static(op):
                 with ir.before(op):
-                    _sink(op, _inverse(ir.integers(ir.defining(moved), "permutation")), sinking)
+                    _sink(op, _inverse(ir.integers(ir.defining(moved[0]), "permutation")), sinking)
+                replaced.append(op)
+        # So that CSE removes the transposes that only these use. Later passes count a value's users.
+        for op in reversed(replaced):
+            op.erase()
         parsing.run_native(module, "cse")
 
 
@@ -53,12 +60,16 @@ def output_order(op: ir.Op) -> list[int]:
     return [numbers.output_batch_dimension, *numbers.output_spatial_dimensions, numbers.output_feature_dimension]
 
 
+def _is_static(op: ir.Op) -> bool:
+    return all(ir.element_count(value.type) is not None for value in (*op.operands, *op.results))
+
+
 def _inverse(order: list[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 
 
 def _replace(op: ir.Op, new: ir.Value, order: list[int], sinking: set[ir.Value]) -> None:
-    """`new` has the axes of the op's result in this order. The op is left for dead code removal."""
+    """`new` has the axes of the op's result in this order. The op is left for the caller to erase."""
     restored = ops.transpose(new, _inverse(order))
     op.result.replace_all_uses_with(restored)
     if restored != new:

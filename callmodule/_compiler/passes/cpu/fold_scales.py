@@ -1,12 +1,19 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
+
 from callmodule import _ir as ir
+from callmodule._compiler import evaluating
 from callmodule._compiler.analysis.fixed import FLOAT32, Fixed, is_float32
+from callmodule._core.dtypes import Array
 from callmodule._ir import array_ops as ops
 from callmodule._ir import parsing
 
 _STEPS = ("add", "subtract", "multiply", "divide")
+_SCALINGS = ("stablehlo.multiply", "stablehlo.divide")
+_LARGEST_SCALE = 2.0**40
+"""With more, a term could overflow where the sum does not. Terms of both signs then give NaN."""
 
 
 @dataclass(frozen=True)
@@ -14,23 +21,30 @@ class FoldScales:
     """Folds a batch norm, or any constant scale for each output channel, into the weight of the op before it.
 
     It follows the additions, subtractions, multiplications and divisions by constants that come after a float32
-    convolution or product, and leaves one addition. This changes rounding, and where an overflow happens.
+    convolution or product, and leaves one addition. This changes rounding, and where an overflow happens. A scale that
+    is infinite, NaN or huge, as after a division by zero, is not folded.
     """
 
     name: ClassVar[str] = "fold-scales"
 
     def run(self, module: ir.Module) -> None:
-        fixed = Fixed()
+        fixed, replaced = Fixed(), list[ir.Op]()
         for op in filter(is_float32, fixed.products(module, "convolution", "dot_general")):
             channels = _channel_axes(op)
             if channels is None or len(ir.users(op.operands[1])) > 1:
                 ir.decline(op, "its weight has other users, or not one axis of output channels")
                 continue
             steps = _steps(op.result, channels[1], fixed)
-            if any(step.name in ("stablehlo.multiply", "stablehlo.divide") and not _is_by_one(step) for step in steps):
-                _fold(op, steps, *channels, fixed)
-            else:
+            if not any(step.name in _SCALINGS and not _is_by_one(step) for step in steps):
                 ir.decline(op, "no constant scale follows it")
+            elif not _is_moderate(op.result, steps, channels[1], fixed):
+                ir.decline(op, "its scale is huge, or not known to be finite")
+            else:
+                _fold(op, steps, *channels, fixed)
+                replaced += [op, *steps]
+        # CSE removes only the end of a dead chain, and the rest would keep the old weight in memory.
+        for op in reversed(replaced):
+            op.erase()
         parsing.run_native(module, "cse")
 
 
@@ -71,6 +85,21 @@ def _source(value: ir.Value, axis: int | None, fixed: Fixed) -> ir.Value | None:
         return None
     is_narrow = all(size == 1 for index, size in enumerate(value.type.shape) if index != axis)
     return value if is_narrow or ir.number_of(value) is not None else None
+
+
+def _is_moderate(value: ir.Value, steps: list[ir.Op], axis: int, fixed: Fixed) -> bool:
+    scale: Array = np.ones(1, FLOAT32)
+    for step in steps:
+        if step.name in _SCALINGS:
+            source = _source(step.operands[int(step.operands[0] == value)], axis, fixed)
+            assert source is not None
+            number = ir.number_of(source)
+            if (factor := evaluating.array_of(source, {}) if number is None else np.float32(number)) is None:
+                return False
+            with np.errstate(all="ignore"):
+                scale = scale * factor.ravel() if step.name == "stablehlo.multiply" else scale / factor.ravel()
+        value = step.result
+    return bool((np.abs(scale) <= _LARGEST_SCALE).all())
 
 
 def _fold(op: ir.Op, steps: list[ir.Op], weight_axis: int, axis: int, fixed: Fixed) -> None:

@@ -38,7 +38,8 @@ class StoreLowerPrecision:
             summed = numbers.rhs_contracting_dimensions
             # `store-weight-layouts` leaves a matrix transposed if it has other users.
             is_transposed = weight.type.rank == 2 and summed == [1]
-            is_matrix = source.type.rank == 2 and summed and (is_transposed or summed == list(range(len(summed))))
+            is_leading = summed == list(range(len(summed))) and (len(summed) == 1 or source != weight)
+            is_matrix = source.type.rank == 2 and summed and (is_transposed or is_leading)
             if not is_float32(op) or numbers.rhs_batching_dimensions or not is_matrix or _is_too_long(weight, summed):
                 ir.decline(op, "it is not a float32 product with one weight matrix")
                 continue
@@ -69,9 +70,12 @@ def _as_int8(matrix: ir.Value) -> ir.Value:
 
 
 def quantized(matrix: ir.Value, axis: int) -> tuple[ir.Value, ir.Value]:
-    """The matrix in int8, and a scale for each index of `axis`. That scale is 0 for zeros, and NaN if they hold one."""
+    """The matrix in int8, and a scale for each index of `axis`. It is 0 for zeros, and NaN if not all are finite."""
     shape = matrix.type.shape
     (largest,) = ir.reduce([ops.apply("abs", matrix)], [ir.scalar(0, FLOAT32)], [1 - axis], ["maximum"])
+    # The fast maximum of jaxlib 0.10 skips a NaN, which a sum keeps.
+    (total,) = ir.reduce([matrix], [ir.scalar(0, FLOAT32)], [1 - axis], ["add"])
+    largest = ops.apply("add", largest, ops.apply("subtract", total, total))
     top = ir.splat(127, largest.type.shape, FLOAT32)
     scaled = ops.apply("multiply", matrix, ops.broadcast(ops.apply("divide", top, largest), [axis], shape))
     codes = ops.convert(ops.apply("round_nearest_even", scaled), np.dtype(np.int8))

@@ -35,7 +35,8 @@ class StoreWinogradKernels:
             with ir.before(op):
                 flat = ops.matmul(ir.constant(forward.astype(FLOAT32)), ops.reshape(kernel, [9, inputs * outputs]))
                 (stack,) = stored.mark("winograd", ops.reshape(flat, [len(forward), inputs, outputs]))
-                backward = ir.constant(np.linalg.pinv(forward).astype(FLOAT32))
+                # Without the noise around zero, which depends on the machine.
+                backward = ir.constant((np.linalg.pinv(forward).round(12) + 0.0).astype(FLOAT32))
                 op.operands[1] = ops.reshape(
                     ops.matmul(backward, ops.reshape(stack, flat.type.shape)), kernel.type.shape
                 )

@@ -11,7 +11,7 @@ from callmodule import _ir as ir
 
 Form: TypeAlias = Literal["matrix", "winograd", "bfloat16", "int8"]
 _MARK = "callmodule.stored"
-_RESTORING = ("reshape", "convert", "multiply", "dot_general", "transpose")
+_RESTORING = ("reshape", "convert", "multiply", "transpose")
 """The ops that compute an original from its stored form."""
 
 
@@ -26,10 +26,12 @@ def is_mark(op: ir.Op) -> bool:
 
 def find(value: ir.Value, *forms: Form) -> Sequence[ir.Value] | None:
     """The stored values that `value` is restored from, if they have one of these forms."""
+    # Any other form is the operand of a product, whose result must not be taken for the weight.
+    restoring = (*_RESTORING, "dot_general") if forms == ("winograd",) else _RESTORING
     for _ in range(4):
         if (op := ir.producer_named(value, "optimization_barrier")) is not None:
             return list(op.operands) if ir.text(op, _MARK) in forms else None
-        if (op := ir.producer_named(value, *_RESTORING)) is None:
+        if (op := ir.producer_named(value, *restoring)) is None:
             return None
         value = op.operands[1 if op.name == "stablehlo.dot_general" else 0]
     return None

@@ -16,8 +16,8 @@ class UseWinogradKernels:
     """Computes each static convolution whose kernel `store-winograd-kernels` has stored with Winograd's algorithm.
 
     It gathers the image's patches, transforms them with a product, multiplies them by the kernel, and transforms the
-    result back. Rounding errors are about ten times a direct convolution's, and a NaN or an infinity in a patch makes
-    its whole tile NaN.
+    result back. Rounding errors are about ten times a direct convolution's, and follow the largest value in a patch
+    of up to 6 x 6. A NaN or an infinity in a patch makes its whole tile NaN.
     """
 
     name: ClassVar[str] = "use-winograd-kernels"

@@ -28,4 +28,4 @@ def matrices(tile: int) -> Matrices:
     # With whole numbers in the input's matrix, it adds no rounding error of its own.
     scales = np.array([*(np.prod(point - points[points != point]) for point in points), 1])[:, None]
     parts = (interpolation * scales).round(), evaluation(3) / scales, evaluation(tile).T
-    return Matrices(*(np.kron(part, part) for part in parts))
+    return Matrices(*(np.kron(part, part) + 0.0 for part in parts))  # The sign of a zero is noise.

@@ -1,0 +1,417 @@
+"""The CPU's rewrites keep a model's values. Each test also looks at the compiled code, to see that they were made."""
+
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_close, exported, model_of, normal, python, run_in_plain_jaxlib
+from jax import lax
+
+import callmodule
+from callmodule import _ir as ir
+from callmodule._compiler import evaluating
+from callmodule._ir import parsing
+
+pytestmark = pytest.mark.filterwarnings("ignore:the precision .*slower")
+PRECISIONS = {"bfloat16": "bf16[", "int8": "s8["}
+
+
+def hlo(model):
+    """Of the latest shapes."""
+    return model._runner.engine.memory.items()[-1][1].loaded.hlo_modules()[0].to_string()
+
+
+def shapes_of(model, op):
+    return re.findall(rf"\[([0-9,]*)\]\S* {op}\(", hlo(model))
+
+
+def is_folded(model):
+    """Whether no subtraction is left but those of constant vectors. XLA would make additions of them."""
+    with parsing.opened(model._runner.engine.prepared.module) as module:
+        return all(op.result.type.rank < 2 for op in ir.walk(module, "stablehlo.subtract"))
+
+
+def weight(*shape, seed=0):
+    return normal(*shape, seed=seed) / np.float32(math.prod(shape[:-1]) ** 0.5)
+
+
+def spoiled(x):
+    x = x.copy()
+    x.flat[[0, x.size // 2, -1]] = np.nan, np.inf, -np.inf
+    return x
+
+
+def assert_same(model, function, x, tolerance=1e-4):
+    """NaN and infinities must be in the same places."""
+    for result, wanted in zip(jax.tree.leaves(model(x)), jax.tree.leaves(jax.jit(function)(x)), strict=True):
+        assert_close(result, wanted, tolerance)
+
+
+def both(function, shape):
+    data = exported(function, shape)
+    return callmodule.load(data), callmodule.load(data, strict_numerics=True)
+
+
+def convolve(x, kernel, layout="NHWC", strides=(1, 1), padding="SAME", **options):
+    """The kernel has PyTorch's layout if the image does."""
+    kernel, order = (kernel.transpose(3, 2, 0, 1), "OIHW") if layout == "NCHW" else (kernel, "HWIO")
+    return lax.conv_general_dilated(x, kernel, strides, padding, dimension_numbers=(layout, order, layout), **options)
+
+
+def batch_norm(x, layout, seed):
+    shape = [size if name == "C" else 1 for name, size in zip(layout, x.shape, strict=True)]
+    mean, spread, scale, shift = (normal(*shape, seed=seed + index) for index in range(4))
+    return (x - mean) * lax.rsqrt(jnp.add(spread**2, 0.5)) * scale + shift
+
+
+def network(layout):
+    channels, spatial = layout.index("C"), (layout.index("H"), layout.index("W"))
+    window, strides = ([size if name in "HW" else 1 for name in layout] for size in (3, 2))
+
+    def function(x):
+        x = jax.nn.relu(batch_norm(convolve(x, weight(3, 3, 5, 7), layout), layout, 1))
+        x = x + batch_norm(convolve(x, weight(3, 3, 7, 7), layout), layout, 5)
+        x = lax.reduce_window(x, -np.inf, lax.max, window, strides, "SAME")
+        x = jnp.concatenate([x, convolve(x, weight(2, 3, 7, 9), layout)], channels)
+        x = lax.pad(x, 0.5, [(1, 0, 1) if name == "H" else (0, 0, 0) for name in layout])
+        x = lax.slice_in_dim(jnp.where(x > 0, x, x / 4), 1, 15, 2, channels)
+        return x, x.mean(spatial), x.sum(channels), x.sum(spatial[0])
+
+    return function
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_a_network_of_convolutions(layout):
+    function = network(layout)
+    sizes = {"N": "b", "C": "5", "H": "h + 2", "W": "w + 2"}
+    tuned, strict = both(function, ", ".join(sizes[name] for name in layout))
+    x = normal(*({"N": 3, "C": 5, "H": 13, "W": 11}[name] for name in layout))
+    for model in (tuned, strict):
+        for given in (x, spoiled(x), x):
+            assert_same(model, function, given)
+        assert "reduce-window(" not in hlo(model)
+        assert not re.search(r"\[3,7,13,11\]", hlo(model))
+    assert (is_folded(tuned), is_folded(strict)) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"strides": (2, 3), "padding": [(2, 0), (-1, 1)]},
+        {"lhs_dilation": (2, 1), "rhs_dilation": (1, 2), "padding": [(1, 1), (2, 2)]},
+        {"feature_group_count": 2},
+        {"batch_group_count": 2},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_scales_fold_into_any_convolution(options):
+    def function(x):
+        kernel = weight(3, 3, 8 // options.get("feature_group_count", 1), 10)
+        return batch_norm(convolve(x, kernel, "NCHW", **options), "NCHW", 1)
+
+    model = model_of(function, "2, 8, 7, 9")
+    assert_same(model, function, normal(2, 8, 7, 9))
+    assert is_folded(model)
+
+
+@pytest.mark.parametrize(
+    ("op", "number", "folds"),
+    [
+        (jnp.multiply, 0, True),
+        (jnp.divide, np.inf, True),
+        (jnp.multiply, np.inf, False),
+        (jnp.multiply, np.nan, False),
+        (jnp.multiply, 3e38, False),
+        (jnp.divide, 0, False),
+    ],
+)
+def test_extreme_scales(op, number, folds):
+    scale = normal(19)
+    scale[3] = number
+
+    def function(x):
+        return jnp.tanh(op(x @ normal(17, 19) - normal(19, seed=1), scale))
+
+    model = model_of(function, "b, 17")
+    for x in (normal(5, 17), spoiled(normal(5, 17))):
+        assert_same(model, function, x)
+    assert is_folded(model) == folds
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda y: y * normal(19, 1),
+        lambda y: y * normal(19, 19),
+        lambda y: normal(19) / (y + 100),
+        lambda y: (normal(19) - y) * 2,
+        lambda y: (y * normal(19), y),
+        lambda y: (y * 2 + normal(19, 1)) * normal(19),
+        lambda y: y * 2 + np.where(normal(19) > 0, 0, -np.inf).astype(np.float32),
+        lambda y: y * jnp.asarray(normal(19).astype(np.float16)).astype(np.float32),
+    ],
+)
+def test_only_scales_of_the_output_channels_fold(after):
+    def function(x):
+        return after(x @ weight(17, 19))
+
+    assert_same(model_of(function, "19, 17"), function, normal(19, 17))
+
+
+@pytest.mark.parametrize(("reducer", "start"), [(lax.max, -np.inf), (lax.min, np.inf), (lax.add, 0.0)])
+@pytest.mark.parametrize(
+    ("window", "strides", "padding", "dilation"),
+    [
+        ((1, 3, 3, 1), (1, 2, 2, 1), "SAME", None),
+        ((2, 2, 3, 2), (1, 3, 1, 2), [(0, 0), (3, 1), (0, 2), (1, 0)], (1, 2, 3, 1)),
+    ],
+)
+def test_pooling(reducer, start, window, strides, padding, dilation):
+    def function(x):
+        return lax.reduce_window(x, start, reducer, window, strides, padding, window_dilation=dilation)
+
+    x = spoiled(normal(2, 9, 11, 3))
+    for model in (models := both(function, "2, 9, 11, 3")):
+        assert_same(model, function, x)
+    assert [" slice(" in hlo(model) for model in models] == [True, reducer is not lax.add]
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("options", [{}, {"strides": (2, 1), "rhs_dilation": (1, 2), "padding": [(0, 3), (2, 1)]}])
+def test_depthwise_convolutions(layout, options):
+    def function(x):
+        return convolve(x, weight(3, 5, 1, 19), layout, feature_group_count=19, **options)
+
+    shape = (2, 19, 7, 9) if layout == "NCHW" else (2, 7, 9, 19)
+    tuned, strict = both(function, str(shape))
+    for model in (tuned, strict):
+        assert_same(model, function, spoiled(normal(*shape)))
+    assert not shapes_of(tuned, "convolution")
+    assert shapes_of(strict, "convolution")
+
+
+@pytest.mark.parametrize(("inputs", "outputs", "points"), [(33, 35, 36), (129, 131, 16)])
+@pytest.mark.parametrize(
+    ("layout", "padding", "height", "width"),
+    [("NCHW", "SAME", 9, 7), ("NHWC", "VALID", 3, 12), ("NHWC", [(2, 0), (3, 4)], 1, 2)],
+)
+def test_winograd(inputs, outputs, points, layout, padding, height, width):
+    def function(x):
+        return convolve(x, weight(3, 3, inputs, outputs), layout, padding=padding)
+
+    shape = [{"N": 2, "C": inputs, "H": height, "W": width}[name] for name in layout]
+    model, x = model_of(function, ", ".join(["b", *map(str, shape[1:])])), normal(*shape)
+    assert_same(model, function, x)
+    assert f"f32[{points},{inputs},{outputs}]" in hlo(model)
+    assert not shapes_of(model, "convolution")
+
+
+@pytest.mark.parametrize("number", [np.nan, np.inf])
+def test_winograd_spreads_what_is_not_finite_only_over_a_tile(number):
+    def function(x):
+        return convolve(x, weight(3, 3, 32, 32))
+
+    (tuned, strict), x = both(function, "b, h, w, 32"), normal(2, 9, 9, 32)
+    x[0, 1, 1, 5] = number
+    assert_same(strict, function, x)
+    result, wanted = tuned(x), np.array(function(x))
+    wanted[0, :4, :4] = np.nan
+    assert_close(result, wanted)
+
+
+def attention(x):
+    query, key, value = (x @ weight(17, width, seed=seed) for seed, width in enumerate((19, 19, 23)))
+    return jax.nn.softmax(query @ jnp.swapaxes(key, -1, -2) / 4) @ value
+
+
+def late_weights(x):
+    first = x @ weight(17, 19)
+    second = x @ jnp.concatenate([jnp.transpose(weight(21, 17)) * 2, weight(17, 21, seed=1)], 1)
+    return first, first * second[..., :19], second
+
+
+def two_layers(x):
+    y, z = x @ weight(17, 30), x @ weight(17, 31)
+    return y @ weight(30, 11), z, y @ weight(30, 12) * normal(12), y
+
+
+@pytest.mark.parametrize("function", [attention, late_weights, two_layers])
+def test_merged_products(function):
+    tuned, strict = both(function, "b, n, 17")
+    for x in (normal(3, 5, 17), spoiled(normal(3, 5, 17))):
+        for model in (tuned, strict):
+            assert_same(model, function, x)
+    assert "f32[17,61]" in hlo(tuned)
+    assert "f32[17,61]" not in hlo(strict)
+
+
+@pytest.mark.parametrize("precision", [None, *PRECISIONS])
+def test_products_in_loops_and_branches(precision):
+    def function(x):
+        def step(_, y):
+            y = jnp.tanh(x @ weight(17, 17, seed=1) * normal(17) + y @ weight(17, 17, seed=2))
+            return lax.cond(x[0, 0] > 0, lambda: y @ weight(17, 17, seed=3), lambda: x @ weight(17, 17, seed=4) + y)
+
+        return lax.fori_loop(0, 3, step, x @ weight(17, 17)) + x @ weight(17, 17, seed=5)
+
+    model = model_of(function, "b, 17", precision=precision)
+    for x in (normal(3, 17), -normal(3, 17)):
+        assert_same(model, function, x, 0.1 if precision else 1e-4)
+    assert "[17,34]" in hlo(model)
+
+
+def test_gelu():
+    tuned, strict = both(lambda x: jax.nn.gelu(x, approximate=False), "n")
+    x = np.float32([*np.linspace(-12, 12, 4001), -1e4, 1e4, -1e30, 1e30])
+    wanted = np.array([number * math.erfc(-number / 2**0.5) / 2 for number in x.tolist()])
+    assert (np.abs(tuned(x) - wanted) <= 3e-7 * np.abs(x)).all()
+    assert_close(tuned(x), wanted, 2e-6)
+    np.testing.assert_allclose(strict(x), wanted, rtol=1e-4, atol=1e-30)
+    assert "exponential(" in hlo(strict)
+    assert "exponential(" not in hlo(tuned)
+    special = np.resize(np.float32([np.nan, np.inf, -np.inf, 0]), x.shape)
+    np.testing.assert_array_equal(tuned(special), strict(special))
+
+
+def test_rewrites_leave_no_dead_ops_for_the_next():
+    """They would keep a second copy of the kernel, and hide the GELU."""
+
+    def function(x):
+        return jax.nn.gelu(batch_norm(convolve(x, weight(3, 3, 8, 8), "NCHW"), "NCHW", 1), approximate=False)
+
+    model = model_of(function, "b, 8, 5, 7")
+    assert_same(model, function, spoiled(normal(2, 8, 5, 7)))
+    assert "exponential(" not in hlo(model)
+    with parsing.opened(model._runner.engine.prepared.module) as module:
+        assert len(ir.walk(module, "stablehlo.convolution")) == 1
+
+
+@pytest.mark.parametrize("precision", [None, *PRECISIONS])
+def test_tuned_products_are_padded_to_buckets(precision):
+    data, x = exported(two_layers, "b, 17"), normal(3, 17)
+    model = callmodule.load(data, precision=precision, buckets={"b": [8]})
+    assert_same(model, two_layers, x, 0.1 if precision else 1e-4)
+    assert "[8,61]" in hlo(model)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("width", [33, 1024])
+def test_rows_are_independent_in_a_lower_precision(precision, width):
+    matrix, x = weight(width, 19), normal(70, width)
+    matrix[:, 2] = 0
+    model = model_of(lambda x: x @ matrix, f"b, {width}", precision=precision)
+    result = model(x)
+    assert 1e-4 < np.abs(result - x @ matrix).max() < 0.06
+    assert PRECISIONS[precision] in hlo(model)
+    x[0], x[1], x[2, 0], x[3, -1], x[4, 17], x[5, 3] = 0, x[1] * 2**60, np.nan, np.nan, np.nan, np.inf
+    changed = model(x)
+    assert not changed[0].any()
+    assert_close(changed[1] / 2**60, result[1])
+    assert np.isnan(changed[2:5]).all()
+    assert not np.isfinite(changed[5]).any()
+    np.testing.assert_array_equal(changed[6:], result[6:])
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_weight_of_nan_in_a_lower_precision(precision):
+    matrix, x = weight(33, 19), normal(3, 33)
+    matrix[4, 2] = np.nan
+    for strict in (False, True):
+        model = model_of(lambda x: x @ matrix, "3, 33", precision=precision, strict_numerics=strict)
+        assert_close(model(x), x @ matrix, 0.05)
+        assert PRECISIONS[precision] in hlo(model)
+
+
+TABLE = weight(17, 17)
+PRODUCTS = {
+    "attention": attention,
+    "result on the right": lambda x: x @ (x @ weight(17, 17)) / 4,
+    "transposed result on the right": lambda x: x @ (x @ weight(17, 17)).T / 4,
+    "stacked result on the right": lambda x: jnp.tensordot(x, jnp.tensordot(x, weight(17, 3, 7), 1), 1) / 16,
+    "transposed operand": lambda x: x.T @ TABLE,
+    "tied": lambda x: (x @ TABLE + jnp.asarray(TABLE)[x.argmax(1)]) @ jnp.transpose(TABLE),
+    "tied by axes": lambda x: jnp.einsum("bi,oi->bo", x @ TABLE, TABLE),
+    "two summed axes": lambda x: jnp.einsum("ij,joi->o", x, normal(17, 5, 17) / 17),
+    "all axes summed": lambda x: jnp.einsum("ij,ji->", x, TABLE / 4),
+    "summed axis first": lambda x: jnp.einsum("ib,io->bo", x, TABLE),
+}
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_products_in_a_lower_precision(name, precision):
+    model = model_of(PRODUCTS[name], "17, 17", precision=precision)
+    assert_same(model, PRODUCTS[name], normal(17, 17), 0.05)
+    assert PRECISIONS[precision] in hlo(model)
+
+
+@pytest.mark.parametrize("function", [jnp.sin, lambda x: x @ x, lambda x: x @ np.float32(normal(17, 2))])
+def test_a_precision_that_applies_to_nothing_warns_and_changes_nothing(function):
+    with pytest.warns(UserWarning, match="the precision int8"):
+        model = model_of(function, "17, 17", precision="int8")
+    assert_same(model, function, normal(17, 17))
+
+
+@pytest.mark.parametrize("precision", [None, *PRECISIONS])
+def test_an_empty_batch(precision):
+    def function(x):
+        x = batch_norm(convolve(x, weight(3, 3, 32, 32), "NCHW"), "NCHW", 1)
+        x = convolve(x, weight(3, 3, 1, 32), "NCHW", feature_group_count=32)
+        x = lax.reduce_window(x, -np.inf, lax.max, (1, 1, 2, 2), (1, 1, 2, 2), "VALID").sum((2, 3))
+        return jax.nn.gelu(x @ weight(32, 9), approximate=False) + x @ weight(32, 9, seed=1)
+
+    assert model_of(function, "0, 32, 5, 5", precision=precision)(normal(0, 32, 5, 5)).shape == (0, 9)
+
+
+def test_tuning_needs_no_jax(tmp_path):
+    def function(x):
+        x = jax.nn.gelu(batch_norm(convolve(x, weight(3, 3, 32, 32), "NCHW"), "NCHW", 1), approximate=False)
+        return attention(x.reshape(x.shape[0], 32, 51)[..., :17])
+
+    x = normal(2, 32, 3, 17)
+    (tmp_path / "model").write_bytes(exported(function, "b, 32, 3, 17"))
+    np.save(tmp_path / "x.npy", x)
+    code = """
+import sys, callmodule, numpy as np
+model = callmodule.load("model")
+np.save("y.npy", model(np.load("x.npy")))
+text = model._runner.engine.memory.items()[-1][1].loaded.hlo_modules()[0].to_string()
+print("jax" in sys.modules, "f32[36,32,32]" in text, "f32[17,61]" in text)
+"""
+    assert python(code, cwd=tmp_path) == "False True True"
+    assert_close(np.load(tmp_path / "y.npy"), function(x), 1e-3)
+
+
+RECIPES = {
+    "arithmetic": lambda x: (lax.rsqrt(lax.abs(x)) - lax.sqrt(x)) * -x / (x + 1),
+    "to int8": lambda x: ((x * 100).astype(np.int8), lax.round(x * 4, lax.RoundingMethod.TO_NEAREST_EVEN)),
+    "to 16 bits": lambda x: (x.astype(jnp.bfloat16), (x * 1e5).astype(np.float16)),
+    "bfloat16 to int8": lambda x: x.astype(jnp.bfloat16).astype(np.int8),
+    "maximum": lambda x: (x.max(0), x.max(1), x.max()),
+    "sum": lambda x: (x.sum(0), x.sum(1)),
+    "layout": lambda x: lax.concatenate([lax.rev(x, (0, 1)).T, x.reshape(7, 5)], 1),
+    "slice": lambda x: lax.slice(x, (1, 0), (5, 6), (2, 4)),
+    "broadcast": lambda x: lax.broadcast_in_dim(x.reshape(5, 1, 7), (2, 5, 3, 7), (1, 2, 3)),
+    "product": lambda x: lax.dot(normal(3, 5), x),
+}
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_numpy_computes_a_recipe_as_xla_does(name):
+    x = spoiled(normal(5, 7))
+    x[1, :5] = 0, -0.0, 0.625, 0.375, -1
+    text = jax.jit(RECIPES[name]).lower(x).as_text()
+    with parsing.opened(text.encode()) as module:
+        assert evaluating.can_evaluate(module)
+        for result, wanted in zip(evaluating.evaluate(module, [x]), run_in_plain_jaxlib(text, x), strict=True):
+            assert result.dtype == wanted.dtype
+            assert_close(result.astype(np.float32), wanted.astype(np.float32), 1e-6)
+
+
+@pytest.mark.parametrize("function", [jnp.sin, jnp.prod, lambda x: x.astype(np.int32), lambda x: x @ x])
+def test_numpy_leaves_other_recipes_to_xla(function):
+    with parsing.opened(jax.jit(function).lower(normal(17, 17)).as_text().encode()) as module:
+        assert not evaluating.can_evaluate(module)
