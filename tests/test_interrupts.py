@@ -4,6 +4,9 @@ import signal
 
 from helpers import NEGATE, python
 
+# A shell's background job inherits an ignored SIGINT.
+HEEDING = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+
 
 def test_ctrl_c_stops_a_warm_up_between_compiles():
     code = """if True:
@@ -21,7 +24,7 @@ def test_ctrl_c_stops_a_warm_up_between_compiles():
             model.warmup(*({"?": size} for size in range(1, 128)))
         except KeyboardInterrupt:
             print("stopped")"""
-    assert python(code, NEGATE.decode()).splitlines() == ["stopped", "True [-1. -2.]"]
+    assert python(HEEDING + code, NEGATE.decode()).splitlines() == ["stopped", "True [-1. -2.]"]
 
 
 def test_ctrl_c_during_exit_does_not_tear_python_down_under_a_compile():
@@ -42,4 +45,4 @@ def test_ctrl_c_during_exit_does_not_tear_python_down_under_a_compile():
         sys.stdout.reconfigure(write_through=False)
         print(model([1, 2, 3]))
         started.wait()"""
-    assert python(code, NEGATE.decode(), status=-signal.SIGINT) == "[-1. -2. -3.]"
+    assert python(HEEDING + code, NEGATE.decode(), status=-signal.SIGINT) == "[-1. -2. -3.]"

@@ -9,6 +9,7 @@ import compileall
 import importlib.metadata
 import json
 import platform
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from bench import calls, models, report, serving
 
 import callmodule
 
-PARTS = (*models.MODELS, "compare", "serve", "soak")
+PARTS = (*models.MODELS, *models.TORCH_MODELS, "precision", "compare", "serve", "soak")
 
 
 def main():
@@ -24,6 +25,7 @@ def main():
     parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(PARTS)} (default: all)")
     parser.add_argument("--rounds", type=int, default=7, help="fresh processes for each runtime (default: 7)")
     parser.add_argument("--work", type=Path, default=Path("build/benchmark"), help="for models, results and the chart")
+    parser.add_argument("--torch-python", default=sys.executable, help="a Python that can run bench/torch_models.py")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"unknown parts: {', '.join(unknown)}")
@@ -34,17 +36,18 @@ def main():
         compileall.compile_dir(folder, quiet=2)
     print(f"Python {platform.python_version()}, jaxlib {importlib.metadata.version('jaxlib')}, {rounds} rounds\n")
     for part in arguments.parts or PARTS:
-        if part in models.MODELS:
-            results[part] = calls.measure(part, work, rounds)
+        if part in (*models.MODELS, *models.TORCH_MODELS):
+            results[part] = calls.measure(models.folder_of(part, work, arguments.torch_python), rounds)
             print(report.calls(part, results[part]), flush=True)
             report.chart(part, results[part], work / f"{part}.png")
+        elif part == "precision":
+            results[part] = calls.precisions(models.folder_of("minilm", work, None), rounds)
+            print(report.precisions(results[part]), flush=True)
         elif part == "compare":
             results[part] = calls.comparison(rounds)
             print(report.comparison(results[part]), flush=True)
         else:
-            model = work / "minilm" / "model.jaxexport"
-            if not model.exists():
-                models.write("minilm", model.parent)
+            model = models.folder_of("minilm", work, None) / "model.jaxexport"
             results[part] = serving.measure(model, rounds) if part == "serve" else serving.soak(model)
             print((report.serving if part == "serve" else report.soak)(results[part]), flush=True)
         (work / "results.json").write_text(json.dumps(results, indent=1))

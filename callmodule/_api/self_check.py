@@ -34,7 +34,7 @@ def run_checks(source: SourceLike, device: str | None, tolerance: float | None) 
         exposed = mlir.bytecode(module)
     if not names:
         raise CallModuleError("the program has no check.expect_* call, so it checks nothing")
-    results = loading.load(exposed, device=device, cache_dir=False).on_device().call_flat()
+    results = loading.load(exposed, device=device, cache_dir=False, strict_numerics=True).on_device().call_flat()
     return [
         (name, compare(expected, actual, **(_LIMITS[name] if tolerance is None else {"tolerance": tolerance})))
         for name, actual, expected in zip(names, results[::2], results[1::2], strict=True)

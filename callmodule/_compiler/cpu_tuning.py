@@ -11,6 +11,7 @@ from callmodule._compiler.passes.cpu.shorten_gelu import ShortenGelu
 from callmodule._compiler.passes.cpu.store_lower_precision import StoreLowerPrecision
 from callmodule._compiler.passes.cpu.store_weight_layouts import StoreWeightLayouts
 from callmodule._compiler.passes.cpu.store_winograd_kernels import StoreWinogradKernels
+from callmodule._compiler.passes.cpu.unroll_loops import UnrollLoops
 from callmodule._compiler.passes.cpu.unroll_windows import UnrollWindows
 from callmodule._compiler.passes.cpu.use_lower_precision import UseLowerPrecision
 from callmodule._compiler.passes.cpu.use_winograd_kernels import UseWinogradKernels
@@ -45,6 +46,8 @@ def packable_bytes(module: ir.Module) -> int:
 
 def rewrite_static(module: ir.Module, tuning: Tuning, *, pack: bool) -> None:
     """After refinement. With `pack`, XLA keeps a packed copy of the weights."""
+    if pack:
+        UnrollLoops().run(module)
     ChannelsLast().run(module)
     UseWinogradKernels().run(module)
     if tuning.precision:

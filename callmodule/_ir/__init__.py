@@ -28,6 +28,7 @@ from callmodule._ir.building import (
     branch,
     cast,
     compare,
+    copy,
     create,
     dimension_size,
     emit,

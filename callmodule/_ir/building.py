@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from callmodule._ir.handles import Op, Type, Value
+from callmodule._ir.operations import walk
 from callmodule._ir.types import dtype_of, shape_of, tensor_type, tuple_types
 from callmodule._xla.mlir import ir as mlir
 from callmodule._xla.mlir import stablehlo
@@ -37,6 +38,15 @@ def rebuild(op: Op, operands: Sequence[Value], results: Sequence[Type]) -> Op:
     for old_region, region in zip(op.regions, new.regions, strict=True):
         old_region.blocks[0].append_to(region)
     return new.operation
+
+
+def copy(op: Op, place: Any, copies: dict[Value, Value]) -> None:
+    """Clone the op, to use the values that `copies` has in place of the originals. Its results are added there."""
+    new = op.clone(ip=place).operation
+    for inner in walk(new):
+        for index, value in enumerate(inner.operands):
+            inner.operands[index] = copies.get(value, value)
+    copies.update(zip(op.results, new.results, strict=True))
 
 
 def emit(name: str, operands: Sequence[Value], result: Type, **attributes: Any) -> Value:

@@ -47,7 +47,9 @@ class Background(Generic[_T]):
             self._done.set()
 
     def wait(self) -> None:
-        self._done.wait()
+        # In steps, since a Ctrl-C that arrives just as a wait begins does not end it.
+        while not self._done.wait(0.02):
+            pass
 
     def result(self) -> _T:
         self.wait()

@@ -71,7 +71,7 @@ def compile_for(prepared: Prepared, devices: Devices, request: Request, tuning: 
         if devices.is_one_cpu:
             cpu_tuning.rewrite_static(module, tuning, pack=pack)
         what = f"the shapes {listed(request.shapes)}"
-        return _compile(module, devices, what, prepared.uses_shardy, fuses_reductions)._replace(is_packed=pack)
+        return _compile(module, devices, what, prepared.uses_shardy, fuses_reductions)
 
 
 def _compile(module: ir.Module, devices: Devices, what: str, shardy: bool, fuses_reductions: bool = True) -> Compiled:

@@ -111,7 +111,12 @@ class Engine:
 
         def build() -> Executable:
             log.debug("memory cache miss for the shapes %s: they are new, or were evicted", request.shapes)
-            return self._restore(request, may_compile) or self._compile(request, may_compile, saving)
+            reservation = self._packing.reserve()
+            pack = reservation is not None
+            found = self._restore(request, pack) or (None if may_compile else self._restore(request, not pack))
+            executable = found or self._compile(request, pack, may_compile, saving)
+            executable.reservation = reservation
+            return executable
 
         try:
             yield self.memory.get(request, build)
@@ -119,19 +124,16 @@ class Engine:
             for task in saving:
                 task.result()
 
-    def _restore(self, request: Request, may_compile: bool) -> Executable | None:
-        if (found := self.store.find_executable(request, shardy=self.prepared.uses_shardy)) is None:
+    def _restore(self, request: Request, pack: bool) -> Executable | None:
+        if (found := self.store.find_executable(request, is_packed=pack, shardy=self.prepared.uses_shardy)) is None:
             return None
         compiled, size = found
-        reservation = self._packing.reserve() if compiled.is_packed else None
-        if compiled.is_packed and reservation is None and may_compile:
-            return None
         self._disk_hits += 1
         executable = Executable(self.devices, compiled, self.weights.resident(), request)
-        executable.size, executable.reservation = size, reservation
+        executable.size = size
         return executable
 
-    def _compile(self, request: Request, may_compile: bool, saving: list[Background[None]]) -> Executable:
+    def _compile(self, request: Request, pack: bool, may_compile: bool, saving: list[Background[None]]) -> Executable:
         from callmodule._runtime import compiling
 
         self.check(request)
@@ -139,14 +141,12 @@ class Engine:
             inputs = self.signature.inputs
             shown = ", ".join(describe(request.shapes[at], inputs[at].dtype) for at in self.signature.kept[-8:])
             raise NotCompiledError(f"the model has not been compiled for ({shown}); warm it up for these shapes first")
-        reservation = self._packing.reserve()
-        compiled = compiling.compile_for(self.prepared, self.devices, request, self.tuning, reservation is not None)
+        compiled = compiling.compile_for(self.prepared, self.devices, request, self.tuning, pack)
         self._compiles += 1
         executable = Executable(self.devices, compiled, self.weights.resident(), request)
-        executable.reservation = reservation
 
         def save() -> None:
-            executable.size = self.store.save_executable(request, compiled)
+            executable.size = self.store.save_executable(request, compiled, is_packed=pack)
             compiling.give_back_memory()
 
         saving.append(Background(save))

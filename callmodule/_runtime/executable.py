@@ -23,8 +23,6 @@ class Compiled(NamedTuple):
     interface: Interface
     memory_needed: int
     """The bytes of a call's results and temporaries."""
-    is_packed: bool = False
-    """Whether it keeps a packed copy of its weights."""
 
 
 class _Input(NamedTuple):

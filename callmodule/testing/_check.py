@@ -67,6 +67,8 @@ def check_export(
         raise CallModuleError("shapes is empty, so nothing would be checked")
     limits = {name: options.pop(name) for name in _LIMITS if name in options}
     source = export.serialize() if hasattr(export, "mlir_module_serialized") else export
+    # It is the export that is checked, so our own rewrites must not use up the tolerance.
+    options.setdefault("strict_numerics", True)
     model = source if isinstance(source, Model) else loading.load(source, **options)
     checker = _Checker(model, constraints, ranges or {}, seed, limits)
     chosen = [dict(sizes) for sizes in shapes] if shapes else checker.space.telling(max_elements)
@@ -218,10 +220,8 @@ class _Checker:
             )
         if kernels.missing(targets, engine.devices) or engine.prepared.size_inputs:
             return ""
-        device = engine.devices.platform
-        return self._problem(
-            case, lambda *inputs: loading.load(program.module, device=device, cache_dir=False).call_flat(*inputs)
-        )
+        options: dict[str, Any] = {"device": engine.devices.platform, "cache_dir": False, "strict_numerics": True}
+        return self._problem(case, lambda *inputs: loading.load(program.module, **options).call_flat(*inputs))
 
 
 def _as_output(value: Any, spec: Spec) -> Array:

@@ -11,8 +11,6 @@ from pathlib import Path
 
 import numpy as np
 
-from bench import models
-
 ROWS = {
     "cold": "Process start to first result, empty cache",
     "restart": "The same with a warm disk cache",
@@ -23,22 +21,20 @@ ROWS = {
 }
 
 
+LEAST_COSINES = {"callmodule": 0.99999, "callmodule_bfloat16": 0.9999, "callmodule_int8": 0.99, "onnxruntime_int8": 0.9}
+
+
 def peers(name, folder):
     found = []
     if name in ("minilm", "tiny") and importlib.util.find_spec("tensorflow"):
         found.append("tensorflow")
-    if name == "minilm" and importlib.util.find_spec("onnxruntime"):
-        from huggingface_hub import hf_hub_download
-
-        (folder / "model.onnx").write_bytes(
-            Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")).read_bytes()
-        )
+    if (folder / "model.onnx").exists() and importlib.util.find_spec("onnxruntime"):
         found.append("onnxruntime")
     return found
 
 
-def _run(runtime, folder, cache, extent, expected):
-    """One process's figures. `expected` takes the first outputs that it sees, and all later ones must agree."""
+def _start(runtime, folder, cache, extent):
+    """One process's figures and outputs."""
     results = folder / "results.npz"
     command = [sys.executable, Path(__file__).with_name("worker.py"), runtime, folder, cache, extent, results]
     started = time.time()
@@ -46,17 +42,24 @@ def _run(runtime, folder, cache, extent, expected):
     if process.returncode:
         raise RuntimeError(f"{runtime} failed:\n{process.stderr[-2000:]}")
     with np.load(results) as found:
-        for key in (key for key in found if key.startswith("arr_")):
-            np.testing.assert_allclose(found[key], expected.setdefault(key, found[key]), 1e-3, 1e-3, err_msg=runtime)
-        return {key: float(found[key]) for key in found if key in ROWS} | {"cold": float(found["finished"]) - started}
+        figures = {key: float(found[key]) for key in found if key in ROWS}
+        outputs = [found[key] for key in found if key.startswith("arr_")]
+        return figures | {"cold": float(found["finished"]) - started}, outputs
 
 
-def measure(name, work, rounds):
+def _run(runtime, folder, cache, extent, expected):
+    """One process's figures. `expected` takes the first outputs that it sees, and all later ones must agree."""
+    figures, outputs = _start(runtime, folder, cache, extent)
+    for index, output in enumerate(outputs):
+        np.testing.assert_allclose(output, expected.setdefault(index, output), 1e-3, 1e-3, err_msg=runtime)
+    return figures
+
+
+def measure(folder, rounds):
     """{row: {runtime: a figure for each round}}, in seconds and bytes."""
-    folder = work / name
-    if not (folder / "model.jaxexport").exists():
-        models.write(name, folder)
-    others, expected = peers(name, folder), {}
+    work, others = folder.parent, peers(folder.name, folder)
+    # PyTorch's own outputs, where the model came from there.
+    expected = dict(enumerate(map(np.load, sorted(folder.glob("expected*.npy")))))
     table = {row: collections.defaultdict(list) for row in ROWS}
 
     def run(runtime, cache):
@@ -67,16 +70,35 @@ def measure(name, work, rounds):
         _run("jax_cached", folder, jax_cache, "start", expected)
         for turn in range(rounds):
             with tempfile.TemporaryDirectory(dir=work) as cache:
-                for runtime in ["callmodule", "jax"][:: -1 if turn % 2 else 1]:
+                # The closest peer runs next to callmodule, before the machine's speed has drifted.
+                for runtime in [*{"onnxruntime"}.intersection(others), "callmodule", "jax"][:: -1 if turn % 2 else 1]:
                     run(runtime, cache)
                 for runtime, used in (("callmodule", cache), ("jax_cached", jax_cache)):
                     table["restart"][runtime].append(_run(runtime, folder, used, "start", expected)["cold"])
                 # TensorFlow takes as long as all the others together, and is far from any of them.
-                for runtime in [other for other in others if other != "tensorflow" or turn % 3 == 0]:
-                    run(runtime, cache)
+                if "tensorflow" in others and turn % 3 == 0:
+                    run("tensorflow", cache)
     # A peer restarts with its cache or without one, whichever is faster.
     restart = table["restart"] = table["cold"] | table["restart"]
     restart["jax"] = min(restart["jax"], restart.pop("jax_cached"), key=statistics.median)
+    return table
+
+
+def precisions(folder, rounds):
+    """{runtime: {row: a figure for each round}} of warm calls, and the least cosine of a row to JAX's float32 one."""
+    runtimes = [name for name in LEAST_COSINES if importlib.util.find_spec(name.partition("_")[0])]
+    table = {runtime: collections.defaultdict(list) for runtime in runtimes}
+    with tempfile.TemporaryDirectory(dir=folder.parent) as cache:
+        expected = np.concatenate(_start("jax", folder, cache, "warm")[1])
+        for turn in range(rounds):
+            for runtime in runtimes[:: -1 if turn % 2 else 1]:
+                figures, outputs = _start(runtime, folder, cache, "warm")
+                rows = np.concatenate(outputs).astype(np.float64)
+                cosines = (rows * expected).sum(1) / np.linalg.norm(rows, axis=1) / np.linalg.norm(expected, axis=1)
+                if not cosines.min() >= LEAST_COSINES[runtime]:
+                    raise RuntimeError(f"{runtime} has a cosine of {cosines.min()}")
+                for row, value in (figures | {"cosine": cosines.min()}).items():
+                    table[runtime][row].append(value)
     return table
 
 

@@ -1,16 +1,19 @@
 """The benchmark's models, exported with jax, and their inputs."""
 
 import functools
+import shutil
+import subprocess
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from huggingface_hub import hf_hub_download
 from jax import export
 
 
 def minilm():
     """all-MiniLM-L6-v2 with mean pooling: 90 MB of real weights."""
-    from huggingface_hub import hf_hub_download
     from safetensors.numpy import load_file
 
     weights = load_file(hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors"))
@@ -106,10 +109,22 @@ MODELS = {
     "conv": (convolutional, [(1, 64, 64, 3), (2, 64, 64, 3), (4, 64, 64, 3), (16, 64, 64, 3)]),
     "tiny": (tiny, [(4, 8), (5, 8), (6, 8), (7, 8)]),
 }
+TORCH_MODELS = ("resnet18", "distilbert", "distilgpt2")
+
+
+def folder_of(name, work, torch_python):
+    """The model's folder, which this fills if it is new."""
+    folder = work / name
+    if not (folder / "model.jaxexport").exists():
+        if name in TORCH_MODELS:
+            subprocess.run([torch_python, Path(__file__).with_name("torch_models.py"), name, folder], check=True)
+        else:
+            write(name, folder)
+    return folder
 
 
 def write(name, folder):
-    """The export, its bare module for TensorFlow's op, and the inputs."""
+    """The export, its bare module for TensorFlow's op, its ONNX forms if there are any, and the inputs."""
     build, shapes = MODELS[name]
     function, specs = build()
     exported = export.export(jax.jit(function), platforms=("cpu", "cuda", "tpu"))(*specs)
@@ -121,5 +136,9 @@ def write(name, folder):
             inputs = [random.integers(30522, size=shape, dtype=np.int32), np.ones(shape, np.int32)]
         else:
             inputs = [random.standard_normal(shape, np.float32) for _ in specs]
-        np.save(folder / f"inputs{index}.npy", np.stack(inputs))
+        for position, array in enumerate(inputs):
+            np.save(folder / f"inputs{index}-{position:02}.npy", array)
+    if name == "minilm":
+        for theirs, ours in (("model", "model"), ("model_quantized", "modelint8")):
+            shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{theirs}.onnx"), folder / f"{ours}.onnx")
     (folder / "model.jaxexport").write_bytes(exported.serialize())

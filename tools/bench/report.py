@@ -17,14 +17,35 @@ def _table(header, rows):
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows)) + "\n"
 
 
+def _ratio(ours, theirs):
+    """A machine's speed drifts, so the ratio is taken within each round, and its range is shown."""
+    ratios = [mine / other for mine, other in zip(ours, theirs, strict=True)]
+    return f"**{median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
 def calls(name, table):
-    """Medians. A machine's speed drifts, so the ratio is taken within each round, and its range is shown."""
-    runtimes, rows = [runtime for runtime in NAMES if runtime in table["cold"]], []
-    for row, title in ROWS.items():
-        ratios = [ours / theirs for ours, theirs in zip(table[row]["callmodule"], table[row]["jax"], strict=True)]
-        ratio = f"**{median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
-        rows.append([title, *(_text(row, median(table[row][runtime])) for runtime in runtimes), ratio])
-    return _table([name, *map(NAMES.get, runtimes), "Ratio to JAX"], rows)
+    runtimes = [runtime for runtime in NAMES if runtime in table["cold"]]
+    peers = [runtime for runtime in ("onnxruntime", "jax") if runtime in runtimes]
+    rows = [
+        [
+            title,
+            *(_text(row, median(table[row][runtime])) for runtime in runtimes),
+            *(_ratio(table[row]["callmodule"], table[row][peer]) for peer in peers),
+        ]
+        for row, title in ROWS.items()
+    ]
+    return _table([name, *map(NAMES.get, runtimes), *(f"Ratio to {NAMES[peer]}" for peer in peers)], rows)
+
+
+def precisions(table):
+    rows = []
+    for runtime, found in table.items():
+        name, _, precision = runtime.partition("_")
+        cells = [f"{NAMES[name]}, {precision or 'float32'}"]
+        for row in ("small", "large"):
+            cells += [_text(row, median(found[row])), _ratio(found[row], table["callmodule"][row])]
+        rows.append([*cells, f"{min(found['cosine']):.5f}"])
+    return _table(["minilm", "1 x 16", "Ratio to float32", "8 x 128", "Ratio to float32", "Least cosine"], rows)
 
 
 def comparison(times):

@@ -1,31 +1,38 @@
-"""One fresh process of the benchmark. Usage: worker.py RUNTIME FOLDER CACHE full|start RESULTS
+"""One fresh process of the benchmark. Usage: worker.py RUNTIME FOLDER CACHE full|warm|start RESULTS
 
 Each runtime is used as its documentation shows, NumPy in and NumPy out, and imports only what it needs.
 """
 
+import glob
 import sys
 import time
 
 import numpy as np
 
 runtime, folder, cache, extent, results = sys.argv[1:]
+runtime, _, variant = runtime.partition("_")
 
 
 def callmodule_():
     import callmodule
 
-    return callmodule.load(f"{folder}/model.jaxexport", cache_dir=cache)
+    return callmodule.load(f"{folder}/model.jaxexport", cache_dir=cache, **({"precision": variant} if variant else {}))
 
 
 def jax_():
     import jax
 
-    if runtime == "jax_cached":
+    if variant == "cached":
         jax.config.update("jax_compilation_cache_dir", cache)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     with open(f"{folder}/model.jaxexport", "rb") as file:
         function = jax.jit(jax.export.deserialize(bytearray(file.read())).call)
-    return lambda *inputs: np.asarray(function(*inputs))
+
+    def call(*inputs):
+        result = function(*inputs)
+        return [np.asarray(array) for array in result] if isinstance(result, tuple | list) else np.asarray(result)
+
+    return call
 
 
 def tensorflow_():
@@ -43,7 +50,10 @@ def tensorflow_():
 def onnxruntime_():
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(f"{folder}/model.onnx", providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(f"{folder}/model{variant}.onnx", providers=["CPUExecutionProvider"])
+    names = [argument.name for argument in session.get_inputs()]
+    if "input_ids" not in names:
+        return lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True)))
 
     def encode(ids, mask):
         wide = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
@@ -67,14 +77,18 @@ def warm(call, inputs):
     return np.median([seconds(call, inputs, group) for _ in range(max(7, int(1 / once / group)))])
 
 
-call = globals()[runtime.partition("_")[0] + "_"]()
-outputs = [call(*np.load(f"{folder}/inputs0.npy"))]
+def example(index):
+    return [np.load(path) for path in sorted(glob.glob(f"{glob.escape(folder)}/inputs{index}-*.npy"))]
+
+
+call = globals()[runtime + "_"]()
+outputs = [call(*example(0))]
 figures = {"finished": time.time()}
-if extent == "full":
-    examples = [list(np.load(f"{folder}/inputs{index}.npy")) for index in range(4)]
+if extent != "start":
+    examples = list(map(example, range(4) if extent == "full" else (0, 3)))
     figures["further"] = np.median([seconds(call, inputs) for inputs in examples[1:]])
     with open("/proc/self/status") as status:
         figures["memory"] = next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmRSS"))
     figures["small"], figures["large"] = warm(call, examples[0]), warm(call, examples[-1])
     outputs += [call(*inputs) for inputs in examples[1:]]
-np.savez(results, *outputs, **figures)
+np.savez(results, *(output[0] if isinstance(output, tuple | list) else output for output in outputs), **figures)

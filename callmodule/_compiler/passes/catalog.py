@@ -20,6 +20,7 @@ from callmodule._compiler.passes.cpu.shorten_gelu import ShortenGelu
 from callmodule._compiler.passes.cpu.store_lower_precision import StoreLowerPrecision
 from callmodule._compiler.passes.cpu.store_weight_layouts import StoreWeightLayouts
 from callmodule._compiler.passes.cpu.store_winograd_kernels import StoreWinogradKernels
+from callmodule._compiler.passes.cpu.unroll_loops import UnrollLoops
 from callmodule._compiler.passes.cpu.unroll_windows import UnrollWindows
 from callmodule._compiler.passes.cpu.use_lower_precision import UseLowerPrecision
 from callmodule._compiler.passes.cpu.use_winograd_kernels import UseWinogradKernels
@@ -73,6 +74,7 @@ PASSES: dict[str, Any] = {
         StoreLowerPrecision,
         StoreWeightLayouts,
         StoreWinogradKernels,
+        UnrollLoops,
         UnrollWindows,
         UpgradeKernels,
         UseLowerPrecision,

@@ -217,11 +217,7 @@ def _recipe(inputs: list[ir.Value], needed: list[ir.Op], results: list[ir.Value]
     copies = dict(zip(inputs, ir.body(main).arguments, strict=True))
     for op in needed:
         if op.results[0] not in copies:
-            copy = op.clone(ip=ir.mlir.InsertionPoint(ir.body(main))).operation
-            for inner in ir.walk(copy):
-                for index, value in enumerate(inner.operands):
-                    inner.operands[index] = copies.get(value, value)
-            copies.update(zip(op.results, copy.results, strict=True))
+            ir.copy(op, ir.mlir.InsertionPoint(ir.body(main)), copies)
     ir.finish(main, [copies[value] for value in results])
     data = mlir.bytecode(module)
     main.erase()

@@ -28,7 +28,6 @@ class StoredExecutable(NamedTuple):
     code: bytes
     interface: program.Interface
     memory_needed: int
-    is_packed: bool
 
 
 _RECORDS: dict[str, Any] = {

@@ -73,9 +73,9 @@ class Store:
     def save_verdicts(self, verdicts: dict[str, Verdict]) -> None:
         _put(self._disk, "rows", self._key, verdicts)
 
-    def find_executable(self, request: Request, *, shardy: bool) -> tuple[Compiled, int] | None:
+    def find_executable(self, request: Request, *, is_packed: bool, shardy: bool) -> tuple[Compiled, int] | None:
         """The executable, and the bytes of its code."""
-        stored: StoredExecutable | None = _get(self._disk, "executable", [self._key, request])
+        stored: StoredExecutable | None = _get(self._disk, "executable", [self._key, request, is_packed])
         if stored is None:
             return None
         try:
@@ -83,15 +83,15 @@ class Store:
         except client.Failure as error:
             log.debug("disk cache miss for the executable entry: XLA cannot load it: %s", gist(error))
             return None
-        return Compiled(loaded, stored.interface, stored.memory_needed, stored.is_packed), len(stored.code)
+        return Compiled(loaded, stored.interface, stored.memory_needed), len(stored.code)
 
-    def save_executable(self, request: Request, compiled: Compiled) -> int:
+    def save_executable(self, request: Request, compiled: Compiled, *, is_packed: bool) -> int:
         """Gives the bytes of its code, or 0 if XLA cannot serialize it, which costs only speed."""
         try:
             code = self._devices.serialize(compiled.loaded)
         except client.Failure as error:
             log.debug("the executable is not saved: %s", gist(error))
             return 0
-        stored = StoredExecutable(code, compiled.interface, compiled.memory_needed, compiled.is_packed)
-        _put(self._disk, "executable", [self._key, request], stored)
+        stored = StoredExecutable(code, compiled.interface, compiled.memory_needed)
+        _put(self._disk, "executable", [self._key, request, is_packed], stored)
         return len(code)

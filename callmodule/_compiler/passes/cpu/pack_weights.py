@@ -27,7 +27,7 @@ class PackWeights:
         for index in self.arguments:
             if not 0 <= index < len(values):
                 raise ir.ModuleError(f"main has no argument {index} to pack", main.location)
-            if products := products_with(values[index]):
+            if products := list(filter(ir.is_at_top, products_with(values[index]))):
                 attributes[index]["mhlo.frontend_attributes"] = ir.mlir.Attribute.parse('{is_constant = "true"}')
             for op in filter(_has_one_row, products if self.double_rows else ()):
                 with ir.before(op):
@@ -36,13 +36,13 @@ class PackWeights:
 
 
 def products_with(weight: ir.Value) -> list[ir.Op]:
-    """The products and convolutions outside loops and branches whose second operand is `weight` or a reshape of it."""
+    """The products and convolutions whose second operand is `weight` or a reshape of it."""
     found = []
     for op in ir.users(weight):
         if op.name == "stablehlo.reshape":
             found += products_with(op.result)
         elif op.name in ("stablehlo.dot_general", "stablehlo.convolution") and op.operands[1] == weight:
-            found += [op] * ir.is_at_top(op)
+            found.append(op)
     return list(dict.fromkeys(found))
 
 
