@@ -37,7 +37,9 @@ class UseLowerPrecision:
 def _product(rows: ir.Value, weight: ir.Value, column_scales: ir.Value | None = None) -> ir.Value:
     if column_scales is None:
         # XLA would fold a transpose on either side into the product, and jaxlib 0.10 then has no kernel for it.
-        return ops.barrier(ops.matmul(ops.barrier(ops.convert(rows, ir.dtype_of(weight.type))), weight, FLOAT32))
+        # It would also move the rounding into an attention before it, which doubles that one's time.
+        narrow = ops.barrier(ops.convert(ops.barrier(rows), ir.dtype_of(weight.type)))
+        return ops.barrier(ops.matmul(narrow, weight, FLOAT32))
     codes, row_scales = quantized(rows, 0)
     result = ops.convert(ops.matmul(codes, weight, np.dtype(np.int32)), FLOAT32)
     for axis, scales in enumerate((row_scales, column_scales)):
