@@ -203,7 +203,12 @@ def test_winograd(inputs, outputs, points, layout, padding, height, width):
         return convolve(x, weight(3, 3, inputs, outputs), layout, padding=padding)
 
     shape = [{"N": 2, "C": inputs, "H": height, "W": width}[name] for name in layout]
-    model, x = model_of(function, ", ".join(["b", *map(str, shape[1:])])), normal(*shape)
+    # If the image were known to be this small, a large kernel would not be stored for Winograd.
+    sizes = [{"N": "b", "C": str(inputs), "H": "h", "W": "w"}[name] for name in layout]
+    model, x = (
+        model_of(function, ", ".join(sizes), constraints=["h >= 3", "w >= 3"] * (padding == "VALID")),
+        normal(*shape),
+    )
     assert_same(model, function, x)
     assert f"f32[{points},{inputs},{outputs}]" in hlo(model)
     assert not shapes_of(model, "convolution")
@@ -220,6 +225,25 @@ def test_winograd_spreads_what_is_not_finite_only_over_a_tile(number):
     result, wanted = tuned(x), np.array(function(x))
     wanted[0, :4, :4] = np.nan
     assert_close(result, wanted)
+
+
+@pytest.mark.parametrize(
+    ("layout", "taps", "options"),
+    [
+        ("NCHW", (3, 3), {}),
+        ("NHWC", (3, 2), {"strides": (2, 3), "padding": ((0, 2), (1, 0))}),
+        ("NCHW", (2, 3), {"rhs_dilation": (3, 2), "padding": "VALID"}),
+    ],
+)
+def test_windows_of_a_narrow_image_are_gathered(layout, taps, options):
+    def function(x):
+        return convolve(x, weight(*taps, 211, 263), layout, **options)
+
+    shape = [{"N": 3, "C": 211, "H": 7, "W": 5}[name] for name in layout]
+    model, x = model_of(function, ", ".join(["b", *map(str, shape[1:])])), normal(*shape)
+    for given in (x, spoiled(x), x[:1]):
+        assert_same(model, function, given)
+    assert not shapes_of(model, "convolution")
 
 
 def attention(x):

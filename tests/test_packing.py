@@ -65,6 +65,7 @@ LAYOUTS = {
         (1, 9, 7, 8),
     ),
     "Winograd": convolution((1, 32, 13, 11), (32, 32, 3, 3)),
+    "narrow": convolution((1, 256, 5, 7), (128, 256, 3, 3), 2),
     "linear": product("bk,nk->bn", (7, 200), (96, 200)),
     "one row": product("bk,nk->bn", (1, 300), (300, 300)),
     "into heads": product("bsd,hdk->bshk", (2, 9, 96), (4, 96, 24)),

@@ -47,6 +47,11 @@ CASES = {
     "refuse-unsupported": ([X], [X], [X]),
     "channels-last": (*[[IMAGE, W[None]]] * 2, [-W.T @ IMAGE]),
     "fold-scales": ([ROW], [ROW], [[[384, 1024]]]),
+    "gather-windows": (
+        *[[np.arange(9, dtype=np.float32).repeat(256).reshape(1, 3, 3, 256), np.ones((2, 2, 256, 256), np.float32)]]
+        * 2,
+        [256 * np.repeat([8, 12, 20, 24], 256).reshape(1, 2, 2, 256)],
+    ),
     "merge-products": ([ROW], [ROW], [[[128, 256]], [[256, 128]]]),
     "pack-weights": (*[[X.repeat(128), 2 * np.eye(256, dtype=np.float32)]] * 2, [2 * X.repeat(128)]),
     "shorten-gelu": ([-X], [-X], [[-0.158655, -0.0455]]),

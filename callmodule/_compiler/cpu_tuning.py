@@ -4,6 +4,7 @@ from callmodule import _ir as ir
 from callmodule._compiler.passes.cpu import stored
 from callmodule._compiler.passes.cpu.channels_last import ChannelsLast
 from callmodule._compiler.passes.cpu.fold_scales import FoldScales
+from callmodule._compiler.passes.cpu.gather_windows import GatherWindows
 from callmodule._compiler.passes.cpu.merge_products import MergeProducts
 from callmodule._compiler.passes.cpu.pack_weights import PackWeights, products_with
 from callmodule._compiler.passes.cpu.pad_convolutions import PadConvolutions
@@ -54,6 +55,7 @@ def rewrite_static(module: ir.Module, tuning: Tuning, *, pack: bool) -> None:
         UseLowerPrecision().run(module)
     UnrollWindows(only_exact=tuning.strict_numerics).run(module)
     if not tuning.strict_numerics:
+        GatherWindows().run(module)
         ShortenGelu().run(module)
     stored.unmark(module)
     parsing.run_native(module, "cse")

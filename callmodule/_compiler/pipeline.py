@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from callmodule import _ir as ir
-from callmodule._compiler import cpu_tuning
 from callmodule._compiler.analysis import boundary, size_inputs
 from callmodule._compiler.passes import Pass
 from callmodule._compiler.passes.bind_dimensions import BindDimensions
@@ -33,6 +32,12 @@ from callmodule._core.signature import ArrayType, Shape, solve
 from callmodule._ir import parsing
 from callmodule._xla import mlir
 from callmodule.errors import ArgumentError
+
+_TUNABLE = (
+    "chlo.erfc",
+    *(f"stablehlo.{n}" for n in ("convolution", "dot_general", "dynamic_conv", "exponential", "reduce_window")),
+)
+"""A module with none of these has nothing for the CPU's passes. An expanded `erfc` has an exponential."""
 
 
 def bind_to_platform(module: ir.Module, description: Description, platform: str) -> None:
@@ -69,12 +74,11 @@ def prepare(
 ) -> tuple[Prepared, Lifted]:
     """Do all that can be done without knowing the shapes. This uses `module` up.
 
-    With `tuning`, the weights are stored for the CPU, and `cpu_tuning.rewrite_static` must follow `specialize`.
+    With `tuning`, the weights are stored for the CPU. If the result `is_tuned`, `cpu_tuning.rewrite_static` must follow
+    `specialize`.
     """
     bind_to_platform(module, description, platform)
-    lowered = cpu_tuning.store_weights(module, tuning) if tuning else 0
-    lifted = LiftWeights(precompute=precompute).run(module)
-    packable = cpu_tuning.packable_bytes(module) if tuning else 0
+    lifted, tuned = _lift(module, precompute, tuning)
     kernels = sorted({ir.target(op) for op in ir.walk(module, ir.CUSTOM_CALL)} | _recipe_kernels(lifted))
     if tuning and tuning.keeps_sources:
         ir.name_sources(module)
@@ -88,9 +92,19 @@ def prepare(
     if assertions:
         IsolateAssertions().run(module)
     checks = mlir.bytecode(module) if assertions else b""
-    return Prepared(
-        lifted_module, checks, tuple(kernels), tuple(constraints), deciding, shardy, packable, lowered
-    ), lifted
+    return Prepared(lifted_module, checks, tuple(kernels), tuple(constraints), deciding, shardy, *tuned), lifted
+
+
+def _lift(module: ir.Module, precompute: bool, tuning: Tuning | None) -> tuple[Lifted, tuple[bool, int, int]]:
+    """The weights, and the fields of `Prepared` that tell of the tuning."""
+    lift = LiftWeights(precompute=precompute)
+    if tuning is None or not ir.walk(module, *_TUNABLE):
+        return lift.run(module), (False, 0, 0)
+    # Importing these passes would be a twentieth of a small model's start.
+    from callmodule._compiler import cpu_tuning
+
+    lowered, lifted = cpu_tuning.store_weights(module, tuning), lift.run(module)
+    return lifted, (True, cpu_tuning.packable_bytes(module), lowered)
 
 
 def _recipe_kernels(lifted: Lifted) -> set[str]:

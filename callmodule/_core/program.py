@@ -102,6 +102,8 @@ class Prepared(NamedTuple):
     size_inputs: tuple[int, ...]
     """The flat inputs whose values decide shapes."""
     uses_shardy: bool
+    is_tuned: bool = False
+    """Whether it is tuned for one CPU."""
     packable_bytes: int = 0
     """About how much memory a packed copy of the weights takes."""
     lowered_products: int = 0

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 
 from callmodule import _ir as ir
-from callmodule._compiler import cpu_tuning, evaluating, pipeline
+from callmodule._compiler import evaluating, pipeline
 from callmodule._compiler.passes.lift_weights import Lifted
 from callmodule._core.dtypes import Array
 from callmodule._core.log import log
@@ -68,7 +68,9 @@ def compile_for(prepared: Prepared, devices: Devices, request: Request, tuning: 
         pipeline.specialize(module, request)
         # XLA's fusions around a reduction swallow the convolutions before it, and compute them several times.
         fuses_reductions = not (devices.is_one_cpu and ir.walk(module, "stablehlo.convolution"))
-        if devices.is_one_cpu:
+        if prepared.is_tuned:
+            from callmodule._compiler import cpu_tuning
+
             cpu_tuning.rewrite_static(module, tuning, pack=pack)
         what = f"the shapes {listed(request.shapes)}"
         return _compile(module, devices, what, prepared.uses_shardy, fuses_reductions)

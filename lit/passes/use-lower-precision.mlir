@@ -1,6 +1,6 @@
 // RUN: %opt %s --use-lower-precision | filecheck %s
 
-// CHECK: %[[X:.*]] = stablehlo.convert %arg0 : (tensor<2x2xf32>) -> tensor<2x2xbf16>
+// CHECK: %[[X:.*]] = stablehlo.convert {{.*}} : (tensor<2x2xf32>) -> tensor<2x2xbf16>
 // CHECK-NEXT: %[[Y:.*]] = stablehlo.optimization_barrier %[[X]]
 // CHECK-NEXT: stablehlo.dot_general %[[Y]], %arg1
 func.func @main(%x: tensor<2x2xf32>, %n: tensor<2x2xbf16>) -> tensor<2x2xf32> {

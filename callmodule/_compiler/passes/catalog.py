@@ -13,6 +13,7 @@ from callmodule._compiler.passes.bind_dimensions import BindDimensions
 from callmodule._compiler.passes.bind_platform import BindPlatform
 from callmodule._compiler.passes.cpu.channels_last import ChannelsLast
 from callmodule._compiler.passes.cpu.fold_scales import FoldScales
+from callmodule._compiler.passes.cpu.gather_windows import GatherWindows
 from callmodule._compiler.passes.cpu.merge_products import MergeProducts
 from callmodule._compiler.passes.cpu.pack_weights import PackWeights
 from callmodule._compiler.passes.cpu.pad_convolutions import PadConvolutions
@@ -59,6 +60,7 @@ PASSES: dict[str, Any] = {
         FoldScales,
         ForwardInvariants,
         FreezeArguments,
+        GatherWindows,
         IfConversion,
         InlineCalls,
         InlineResources,

@@ -1,3 +1,4 @@
+import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -12,13 +13,16 @@ _LEAST_CHANNELS = 32
 """With fewer, the transforms cost more than the products save."""
 _MOST_FOR_LARGE_TILES = 128 * 128
 """Tiles of 4 make a kernel four times as large, and tiles of 2 less than twice."""
+_MOST_FOR_A_PIXEL = 1024
+"""On a smaller image, the time goes into reading the kernel, which this would make larger."""
 
 
 @dataclass(frozen=True)
 class StoreWinogradKernels:
     """Stores the kernel of each dense float32 3 x 3 convolution with stride 1 as Winograd's algorithm needs it.
 
-    The kernel must have 32 or more input and output channels, and the layout of `store-weight-layouts`.
+    The kernel must have 32 or more input and output channels, and the layout of `store-weight-layouts`. The result
+    must have a pixel for every 1,024 pairs of them, if its size is known.
     `use-winograd-kernels` then applies the algorithm.
     """
 
@@ -27,7 +31,7 @@ class StoreWinogradKernels:
     def run(self, module: ir.Module) -> None:
         for op in Fixed().products(module, "convolution"):
             if not _suits(op):
-                ir.decline(op, "it is not a dense float32 3 x 3 convolution with stride 1 and many channels")
+                ir.decline(op, "it is not a large enough dense float32 3 x 3 convolution with stride 1")
                 continue
             kernel = op.operands[1]
             _, _, inputs, outputs = kernel.type.shape
@@ -44,11 +48,13 @@ class StoreWinogradKernels:
 
 def _suits(op: ir.Op) -> bool:
     shape, numbers, window = op.operands[1].type.shape, ir.convolution_numbers(op), ir.window(op)
+    sizes = [op.result.type.shape[axis] for axis in numbers.output_spatial_dimensions]
     return (
         is_float32(op)
         and (numbers.kernel_spatial_dimensions, numbers.kernel_input_feature_dimension) == ([0, 1], 2)
         and shape[:2] == [3, 3]
         and min(shape[2:]) >= _LEAST_CHANNELS
+        and (min(sizes) < 0 or math.prod(shape[2:]) <= math.prod(sizes) * _MOST_FOR_A_PIXEL)
         and window.is_plain
         and window.strides == window.window_dilations == [1, 1]
         and ir.integer(op, "feature_group_count") == ir.integer(op, "batch_group_count") == 1

@@ -4,6 +4,7 @@ A tile is `output @ ((kernel @ g) * (input @ d))`, where `g` is a flat kernel an
 wider than the tile. The one-dimensional matrices interpolate at 0, 1, -1 and infinity, and for tiles of 4 at 2 and -2.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ class Matrices(NamedTuple):
     output: Array
 
 
+@functools.cache
 def matrices(tile: int) -> Matrices:
     """For tiles of 2 x 2 or 4 x 4 results, in float64."""
     points = np.array([0, 1, -1, 2, -2][: tile + 1], np.float64)

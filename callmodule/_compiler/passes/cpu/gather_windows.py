@@ -1,0 +1,63 @@
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from callmodule import _ir as ir
+from callmodule._compiler.analysis.fixed import is_float32
+from callmodule._compiler.passes.cpu.channels_last import input_order, output_order
+from callmodule._ir import array_ops as ops
+
+_MOST_WIDTH = 16
+_LEAST_KERNEL = 1 << 18
+"""For a smaller one, the gain is not worth the time that another op takes to compile."""
+
+
+@dataclass(frozen=True)
+class GatherWindows:
+    """Computes a float32 convolution of a narrow image with a large kernel as one product with all its windows.
+
+    XLA's own kernel reads all the weights for each row of the result. This takes static 2-D convolutions with their
+    channels last, whose result is at most 16 wide and whose kernel has 2^18 elements or more.
+    """
+
+    name: ClassVar[str] = "gather-windows"
+
+    def run(self, module: ir.Module) -> None:
+        for op in ir.walk(module, "stablehlo.convolution"):
+            if _suits(op):
+                with ir.before(op):
+                    ir.replace(op, [_convolve(op)])
+            else:
+                ir.decline(op, "it is not a dense 2-D convolution of a narrow image with a large kernel")
+
+
+def _suits(op: ir.Op) -> bool:
+    numbers = ir.convolution_numbers(op)
+    return (
+        is_float32(op)
+        and all(ir.element_count(value.type) for value in (*op.operands, op.result))
+        and input_order(op) == output_order(op) == [0, 1, 2, 3]
+        and (numbers.kernel_spatial_dimensions, numbers.kernel_input_feature_dimension) == ([0, 1], 2)
+        and (ir.element_count(op.operands[1].type) or 0) >= _LEAST_KERNEL
+        and op.result.type.shape[2] <= _MOST_WIDTH
+        and not any(ir.integers(op, "window_reversal"))
+        and ir.window(op).is_plain
+        and ir.integer(op, "feature_group_count") == ir.integer(op, "batch_group_count") == 1
+    )
+
+
+def _convolve(op: ir.Op) -> ir.Value:
+    window, (*places, outputs), taps = ir.window(op), op.result.type.shape, op.operands[1].type.shape[:2]
+    image = ops.barrier(ops.pad(op.operands[0], 0, [(0, 0), *window.padding, (0, 0)]))
+    *sizes, inputs = image.type.shape
+    batch, row, column, down, across = np.indices([*places, *taps])
+    (row_step, column_step), (down_step, across_step) = window.strides, window.window_dilations
+    pixels = np.ravel_multi_index(
+        (batch, row * row_step + down * down_step, column * column_step + across * across_step), sizes
+    )
+    found = ops.rows_at(ops.reshape(image, [math.prod(sizes), inputs]), ir.constant(pixels.ravel().astype(np.int32)))
+    length = math.prod(taps) * inputs
+    rows, matrix = ops.reshape(found, [math.prod(places), length]), ops.reshape(op.operands[1], [length, outputs])
+    return ops.reshape(ops.matmul(ops.barrier(rows), matrix), op.result.type.shape)
