@@ -312,3 +312,8 @@ def test_jax_is_not_imported_and_can_come_later(tmp_path):
         print(jnp.linalg.inv(x)[0, 0], model(jnp.asarray(x))[0][0, 0])"""
     for _ in ("cold", "from the cache, where LAPACK must still be initialised"):
         assert python(code, path, NEGATE.decode()).split() == ["0.5", "-2.0", "-2.0", "False", "0.5", "0.5"]
+
+
+def test_bind_needs_a_dict():
+    with refused("bind takes a dict"):
+        model_of(lambda x: -x, "2").bind(normal(2))

@@ -439,3 +439,30 @@ def test_numpy_computes_a_recipe_as_xla_does(name):
 def test_numpy_leaves_other_recipes_to_xla(function):
     with parsing.opened(jax.jit(function).lower(normal(17, 17)).as_text().encode()) as module:
         assert not evaluating.can_evaluate(module)
+
+
+def test_a_single_row_keeps_the_algorithm_of_its_product():
+    def function(x):
+        return jnp.dot(x, weight(256, 256), precision="BF16_BF16_F32")
+
+    assert_same(model_of(function, "b, 256"), function, normal(1, 256), 1e-5)
+
+
+def test_a_tiny_scale_does_not_make_the_weight_underflow():
+    x, small = normal(3, 32) * np.float32(1e25), weight(32, 32) * np.float32(1e-10)
+    assert_close(model_of(lambda x: x @ small * 1e-30, "b, 32")(x) * 1e15, x @ small / 1e15)
+
+
+def test_int8_takes_huge_finite_rows():
+    x, small = abs(normal(3, 256)) * np.float32(1e37), weight(256, 32) * np.float32(1e-6)
+    assert_close(model_of(lambda x: x @ small, "b, 256", precision="int8")(x) / 1e31, x @ small / 1e31, 0.05)
+
+
+def test_with_strict_numerics_an_infinite_weight_does_not_meet_the_padding():
+    kernel = weight(5, 5, 4, 4)
+    kernel[0, 0, 0, 0] = np.inf
+
+    def function(x):
+        return convolve(x, kernel)
+
+    assert_same(both(function, "b, 2, 2, 4")[1], function, normal(1, 2, 2, 4))

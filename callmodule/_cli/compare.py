@@ -53,7 +53,7 @@ def command(first: Path, second: str | None, words: tuple[str, ...], read: dict[
     if flags["precision"] and second is not None and (_is_arrays(Path(second)) or not os.path.exists(second)):
         words, second = (second, *words), None
     if second is None and not flags["precision"]:
-        raise click.UsageError("Missing argument 'B'. Only with --precision can a model be compared with itself")
+        raise click.UsageError("Missing argument 'B'. Only with --precision can it be left out")
     paths, cosines = [first] if second is None else [first, Path(second)], {}
     if any(map(_is_arrays, paths)):
         if flags["precision"] or flags["strict_numerics"]:

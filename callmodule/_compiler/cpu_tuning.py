@@ -59,7 +59,8 @@ def rewrite_static(module: ir.Module, tuning: Tuning, *, pack: bool) -> None:
         ShortenGelu().run(module)
     stored.unmark(module)
     parsing.run_native(module, "cse")
-    PadConvolutions().run(module)
+    if not tuning.strict_numerics:
+        PadConvolutions().run(module)
     if pack:
         weights = [index for index, role in enumerate(ir.parameters(ir.main(module))) if role.role == "weight"]
         PackWeights(tuple(weights), double_rows=not tuning.strict_numerics).run(module)

@@ -139,6 +139,8 @@ class Runner:
             buckets.warm_up(requests, examples, pin)
 
     def bind(self, values: Mapping[Any, Any]) -> "Runner":
+        if not hasattr(values, "keys"):
+            raise ArgumentError(f"bind takes a dict of inputs by name or index, not a {type(values).__name__}")
         given, mode = self.conformed(values), self.mode
         copies = aligned_copies(list(given.values()))
         bound = {**mode.bound, **{at: Resident(a, self.engine.devices) for at, a in zip(given, copies, strict=True)}}

@@ -14,6 +14,8 @@ _STEPS = ("add", "subtract", "multiply", "divide")
 _SCALINGS = ("stablehlo.multiply", "stablehlo.divide")
 _LARGEST_SCALE = 2.0**40
 """With more, a term could overflow where the sum does not. Terms of both signs then give NaN."""
+_LEAST_SCALE = 2.0**-60
+"""With less, other than 0, a weight could underflow where the result does not."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class FoldScales:
 
     It follows the additions, subtractions, multiplications and divisions by constants that come after a float32
     convolution or product, and leaves one addition. This changes rounding, and where an overflow happens. A scale that
-    is infinite, NaN or huge, as after a division by zero, is not folded.
+    is infinite, NaN, huge or tiny, as after a division by zero, is not folded.
     """
 
     name: ClassVar[str] = "fold-scales"
@@ -38,7 +40,7 @@ class FoldScales:
             if not any(step.name in _SCALINGS and not _is_by_one(step) for step in steps):
                 ir.decline(op, "no constant scale follows it")
             elif not _is_moderate(op.result, steps, channels[1], fixed):
-                ir.decline(op, "its scale is huge, or not known to be finite")
+                ir.decline(op, "its scale is huge or tiny, or not known to be finite")
             else:
                 _fold(op, steps, *channels, fixed)
                 replaced += [op, *steps]
@@ -88,7 +90,7 @@ def _source(value: ir.Value, axis: int | None, fixed: Fixed) -> ir.Value | None:
 
 
 def _is_moderate(value: ir.Value, steps: list[ir.Op], axis: int, fixed: Fixed) -> bool:
-    scale: Array = np.ones(1, FLOAT32)
+    scale: Array = np.ones(1, np.float64)
     for step in steps:
         if step.name in _SCALINGS:
             source = _source(step.operands[int(step.operands[0] == value)], axis, fixed)
@@ -98,8 +100,10 @@ def _is_moderate(value: ir.Value, steps: list[ir.Op], axis: int, fixed: Fixed) -
                 return False
             with np.errstate(all="ignore"):
                 scale = scale * factor.ravel() if step.name == "stablehlo.multiply" else scale / factor.ravel()
+            if not ((scale == 0) | ((abs(scale) >= _LEAST_SCALE) & (abs(scale) <= _LARGEST_SCALE))).all():
+                return False
         value = step.result
-    return bool((np.abs(scale) <= _LARGEST_SCALE).all())
+    return True
 
 
 def _fold(op: ir.Op, steps: list[ir.Op], weight_axis: int, axis: int, fixed: Fixed) -> None:

@@ -52,7 +52,7 @@ def _has_one_row(op: ir.Op) -> bool:
     numbers, shape = ir.dot_numbers(op), op.operands[0].type.shape
     summed = numbers.lhs_contracting_dimensions
     is_one_row = math.prod(shape) == math.prod(shape[axis] for axis in summed)
-    return is_one_row and not numbers.lhs_batching_dimensions
+    return is_one_row and not numbers.lhs_batching_dimensions and "algorithm" not in op.attributes
 
 
 def _double_row(op: ir.Op) -> None:

@@ -74,8 +74,8 @@ def quantized(matrix: ir.Value, axis: int) -> tuple[ir.Value, ir.Value]:
     shape = matrix.type.shape
     (largest,) = ir.reduce([ops.apply("abs", matrix)], [ir.scalar(0, FLOAT32)], [1 - axis], ["maximum"])
     # The fast maximum of jaxlib 0.10 skips a NaN, which a sum keeps.
-    (total,) = ir.reduce([matrix], [ir.scalar(0, FLOAT32)], [1 - axis], ["add"])
-    largest = ops.apply("add", largest, ops.apply("subtract", total, total))
+    (total,) = ir.reduce([ops.apply("subtract", matrix, matrix)], [ir.scalar(0, FLOAT32)], [1 - axis], ["add"])
+    largest = ops.apply("add", largest, total)
     top = ir.splat(127, largest.type.shape, FLOAT32)
     scaled = ops.apply("multiply", matrix, ops.broadcast(ops.apply("divide", top, largest), [axis], shape))
     codes = ops.convert(ops.apply("round_nearest_even", scaled), np.dtype(np.int8))

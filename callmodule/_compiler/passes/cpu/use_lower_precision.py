@@ -42,6 +42,6 @@ def _product(rows: ir.Value, weight: ir.Value, column_scales: ir.Value | None = 
         return ops.barrier(ops.matmul(narrow, weight, FLOAT32))
     codes, row_scales = quantized(rows, 0)
     result = ops.convert(ops.matmul(codes, weight, np.dtype(np.int32)), FLOAT32)
-    for axis, scales in enumerate((row_scales, column_scales)):
+    for axis, scales in ((1, column_scales), (0, row_scales)):
         result = ops.apply("multiply", result, ops.broadcast(scales, [axis], result.type.shape))
     return result
