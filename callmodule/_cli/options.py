@@ -104,6 +104,14 @@ def reading(command: Command) -> Command:
     return wrapper
 
 
+def calling(command: Command) -> Command:
+    """Adds the options for loading a model and giving it its inputs, which `run` and `profile` share."""
+    shared = (is_random, dims, ranges, seed, weights, device, precision, strict_numerics, reading, timeout)
+    for option in reversed(shared):
+        command = option(command)
+    return command
+
+
 def source(path: Path) -> Path | bytes:
     """What to load for a model's path on the command line, where `-` is standard input."""
     return sys.stdin.buffer.read() if str(path) == "-" else path

@@ -17,16 +17,7 @@ from callmodule._runtime.runner import Mode, Runner
 @click.option("--trace", "target", type=options.PATH, help="Write a trace for Perfetto to this JSON file.")
 @click.option("--calls", type=click.IntRange(1), default=10, help="How many calls to record. [default: 10]")
 @click.option("--top", type=click.IntRange(1), default=15, help="The rows of each table. [default: 15]")
-@options.is_random
-@options.dims
-@options.ranges
-@options.seed
-@options.weights
-@options.device
-@options.precision
-@options.strict_numerics
-@options.reading
-@options.timeout
+@options.calling
 @options.as_json
 def command(path: Path, words: tuple[str, ...], target: Path | None, read: dict[str, Any], **flags: Any) -> None:
     """Show where a warm call's time goes, by op and by source line.

@@ -24,16 +24,7 @@ _SHOWN = 24
 @click.option(
     "-o", "--output", "target", type=options.PATH, help="Write the results to a .npz, .npy or .safetensors file."
 )
-@options.is_random
-@options.dims
-@options.ranges
-@options.seed
-@options.weights
-@options.device
-@options.precision
-@options.strict_numerics
-@options.reading
-@options.timeout
+@options.calling
 @click.option("--no-cache", is_flag=True, help="Do not read or write the disk cache.")
 @click.option("--coordinator", metavar="HOST:PORT", help="Run across processes; process 0 listens here.")
 @click.option("--process-count", type=click.IntRange(1), help="How many processes there are.")

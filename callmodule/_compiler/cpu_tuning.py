@@ -37,10 +37,8 @@ def store_weights(module: ir.Module, tuning: Tuning) -> int:
 
 def packable_bytes(module: ir.Module) -> int:
     """Of a module whose weights are lifted: about how much memory their packed copies take."""
-    main = ir.main(module)
-    weights = [
-        value for value, role in zip(ir.body(main).arguments, ir.parameters(main), strict=True) if role.role == "weight"
-    ]
+    arguments = ir.body(ir.main(module)).arguments
+    weights = [arguments[index] for index in _weight_positions(module)]
     packed = [value for value in weights if products_with(value) or any(map(stored.is_mark, ir.users(value)))]
     return sum((ir.element_count(value.type) or 0) * ir.dtype_of(value.type).itemsize for value in packed)
 
@@ -62,5 +60,8 @@ def rewrite_static(module: ir.Module, tuning: Tuning, *, pack: bool) -> None:
     if not tuning.strict_numerics:
         PadConvolutions().run(module)
     if pack:
-        weights = [index for index, role in enumerate(ir.parameters(ir.main(module))) if role.role == "weight"]
-        PackWeights(tuple(weights), double_rows=not tuning.strict_numerics).run(module)
+        PackWeights(_weight_positions(module), double_rows=not tuning.strict_numerics).run(module)
+
+
+def _weight_positions(module: ir.Module) -> tuple[int, ...]:
+    return tuple(index for index, role in enumerate(ir.parameters(ir.main(module))) if role.role == "weight")

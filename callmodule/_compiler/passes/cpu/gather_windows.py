@@ -5,7 +5,7 @@ from typing import ClassVar
 import numpy as np
 
 from callmodule import _ir as ir
-from callmodule._compiler.analysis.fixed import is_float32
+from callmodule._compiler.analysis.fixed import is_dense_2d
 from callmodule._compiler.passes.cpu.channels_last import input_order, output_order
 from callmodule._ir import array_ops as ops
 
@@ -34,17 +34,12 @@ class GatherWindows:
 
 
 def _suits(op: ir.Op) -> bool:
-    numbers = ir.convolution_numbers(op)
     return (
-        is_float32(op)
+        is_dense_2d(op)
         and all(ir.element_count(value.type) for value in (*op.operands, op.result))
         and input_order(op) == output_order(op) == [0, 1, 2, 3]
-        and (numbers.kernel_spatial_dimensions, numbers.kernel_input_feature_dimension) == ([0, 1], 2)
         and (ir.element_count(op.operands[1].type) or 0) >= _LEAST_KERNEL
         and op.result.type.shape[2] <= _MOST_WIDTH
-        and not any(ir.integers(op, "window_reversal"))
-        and ir.window(op).is_plain
-        and ir.integer(op, "feature_group_count") == ir.integer(op, "batch_group_count") == 1
     )
 
 

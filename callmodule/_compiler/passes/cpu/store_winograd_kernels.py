@@ -5,7 +5,7 @@ from typing import ClassVar
 import numpy as np
 
 from callmodule import _ir as ir
-from callmodule._compiler.analysis.fixed import FLOAT32, Fixed, is_float32
+from callmodule._compiler.analysis.fixed import FLOAT32, Fixed, is_dense_2d
 from callmodule._compiler.passes.cpu import stored, winograd
 from callmodule._ir import array_ops as ops
 
@@ -50,13 +50,9 @@ def _suits(op: ir.Op) -> bool:
     shape, numbers, window = op.operands[1].type.shape, ir.convolution_numbers(op), ir.window(op)
     sizes = [op.result.type.shape[axis] for axis in numbers.output_spatial_dimensions]
     return (
-        is_float32(op)
-        and (numbers.kernel_spatial_dimensions, numbers.kernel_input_feature_dimension) == ([0, 1], 2)
+        is_dense_2d(op)
         and shape[:2] == [3, 3]
         and min(shape[2:]) >= _LEAST_CHANNELS
         and (min(sizes) < 0 or math.prod(shape[2:]) <= math.prod(sizes) * _MOST_FOR_A_PIXEL)
-        and window.is_plain
         and window.strides == window.window_dilations == [1, 1]
-        and ir.integer(op, "feature_group_count") == ir.integer(op, "batch_group_count") == 1
-        and not any(ir.integers(op, "window_reversal"))
     )
