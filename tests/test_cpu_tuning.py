@@ -11,7 +11,6 @@ from helpers import assert_close, exported, model_of, normal, python, run_in_pla
 from jax import lax
 
 import callmodule
-from callmodule import _ir as ir
 from callmodule._compiler import evaluating
 from callmodule._ir import parsing
 
@@ -26,12 +25,6 @@ def hlo(model):
 
 def shapes_of(model, op):
     return re.findall(rf"\[([0-9,]*)\]\S* {op}\(", hlo(model))
-
-
-def is_folded(model):
-    """Whether no subtraction is left but those of constant vectors. XLA would make additions of them."""
-    with parsing.opened(model._runner.engine.prepared.module) as module:
-        return all(op.result.type.rank < 2 for op in ir.walk(module, "stablehlo.subtract"))
 
 
 def weight(*shape, seed=0):
@@ -92,9 +85,8 @@ def test_a_network_of_convolutions(layout):
     for model in (tuned, strict):
         for given in (x, spoiled(x), x):
             assert_same(model, function, given)
-        assert "reduce-window(" not in hlo(model)
-        assert not re.search(r"\[3,7,13,11\]", hlo(model))
-    assert (is_folded(tuned), is_folded(strict)) == (True, False)
+    assert "reduce-window(" not in hlo(tuned)
+    assert not re.search(r"\[3,7,13,11\]", hlo(tuned))
 
 
 @pytest.mark.parametrize(
@@ -107,58 +99,13 @@ def test_a_network_of_convolutions(layout):
     ],
     ids=lambda options: next(iter(options)),
 )
-def test_scales_fold_into_any_convolution(options):
+def test_any_convolution_has_its_channels_last(options):
     def function(x):
         kernel = weight(3, 3, 8 // options.get("feature_group_count", 1), 10)
         return batch_norm(convolve(x, kernel, "NCHW", **options), "NCHW", 1)
 
     model = model_of(function, "2, 8, 7, 9")
     assert_same(model, function, normal(2, 8, 7, 9))
-    assert is_folded(model)
-
-
-@pytest.mark.parametrize(
-    ("op", "number", "folds"),
-    [
-        (jnp.multiply, 0, True),
-        (jnp.divide, np.inf, True),
-        (jnp.multiply, np.inf, False),
-        (jnp.multiply, np.nan, False),
-        (jnp.multiply, 3e38, False),
-        (jnp.divide, 0, False),
-    ],
-)
-def test_extreme_scales(op, number, folds):
-    scale = normal(19)
-    scale[3] = number
-
-    def function(x):
-        return jnp.tanh(op(x @ normal(17, 19) - normal(19, seed=1), scale))
-
-    model = model_of(function, "b, 17")
-    for x in (normal(5, 17), spoiled(normal(5, 17))):
-        assert_same(model, function, x)
-    assert is_folded(model) == folds
-
-
-@pytest.mark.parametrize(
-    "after",
-    [
-        lambda y: y * normal(19, 1),
-        lambda y: y * normal(19, 19),
-        lambda y: normal(19) / (y + 100),
-        lambda y: (normal(19) - y) * 2,
-        lambda y: (y * normal(19), y),
-        lambda y: (y * 2 + normal(19, 1)) * normal(19),
-        lambda y: y * 2 + np.where(normal(19) > 0, 0, -np.inf).astype(np.float32),
-        lambda y: y * jnp.asarray(normal(19).astype(np.float16)).astype(np.float32),
-    ],
-)
-def test_only_scales_of_the_output_channels_fold(after):
-    def function(x):
-        return after(x @ weight(17, 19))
-
-    assert_same(model_of(function, "19, 17"), function, normal(19, 17))
 
 
 @pytest.mark.parametrize(("reducer", "start"), [(lax.max, -np.inf), (lax.min, np.inf), (lax.add, 0.0)])
@@ -176,7 +123,7 @@ def test_pooling(reducer, start, window, strides, padding, dilation):
     x = spoiled(normal(2, 9, 11, 3))
     for model in (models := both(function, "2, 9, 11, 3")):
         assert_same(model, function, x)
-    assert [" slice(" in hlo(model) for model in models] == [True, reducer is not lax.add]
+    assert [" slice(" in hlo(model) for model in models] == [True, False]
 
 
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
@@ -191,40 +138,6 @@ def test_depthwise_convolutions(layout, options):
         assert_same(model, function, spoiled(normal(*shape)))
     assert not shapes_of(tuned, "convolution")
     assert shapes_of(strict, "convolution")
-
-
-@pytest.mark.parametrize(("inputs", "outputs", "points"), [(33, 35, 36), (129, 131, 16)])
-@pytest.mark.parametrize(
-    ("layout", "padding", "height", "width"),
-    [("NCHW", "SAME", 9, 7), ("NHWC", "VALID", 3, 12), ("NHWC", [(2, 0), (3, 4)], 1, 2)],
-)
-def test_winograd(inputs, outputs, points, layout, padding, height, width):
-    def function(x):
-        return convolve(x, weight(3, 3, inputs, outputs), layout, padding=padding)
-
-    shape = [{"N": 2, "C": inputs, "H": height, "W": width}[name] for name in layout]
-    # If the image were known to be this small, a large kernel would not be stored for Winograd.
-    sizes = [{"N": "b", "C": str(inputs), "H": "h", "W": "w"}[name] for name in layout]
-    model, x = (
-        model_of(function, ", ".join(sizes), constraints=["h >= 3", "w >= 3"] * (padding == "VALID")),
-        normal(*shape),
-    )
-    assert_same(model, function, x)
-    assert f"f32[{points},{inputs},{outputs}]" in hlo(model)
-    assert not shapes_of(model, "convolution")
-
-
-@pytest.mark.parametrize("number", [np.nan, np.inf])
-def test_winograd_spreads_what_is_not_finite_only_over_a_tile(number):
-    def function(x):
-        return convolve(x, weight(3, 3, 32, 32))
-
-    (tuned, strict), x = both(function, "b, h, w, 32"), normal(2, 9, 9, 32)
-    x[0, 1, 1, 5] = number
-    assert_same(strict, function, x)
-    result, wanted = tuned(x), np.array(function(x))
-    wanted[0, :4, :4] = np.nan
-    assert_close(result, wanted)
 
 
 @pytest.mark.parametrize(
@@ -287,32 +200,6 @@ def test_products_in_loops_and_branches(precision):
     assert "[17,34]" in hlo(model)
 
 
-def test_gelu():
-    tuned, strict = both(lambda x: jax.nn.gelu(x, approximate=False), "n")
-    x = np.float32([*np.linspace(-12, 12, 4001), -1e4, 1e4, -1e30, 1e30])
-    wanted = np.array([number * math.erfc(-number / 2**0.5) / 2 for number in x.tolist()])
-    assert (np.abs(tuned(x) - wanted) <= 3e-7 * np.abs(x)).all()
-    assert_close(tuned(x), wanted, 2e-6)
-    np.testing.assert_allclose(strict(x), wanted, rtol=1e-4, atol=1e-30)
-    assert "exponential(" in hlo(strict)
-    assert "exponential(" not in hlo(tuned)
-    special = np.resize(np.float32([np.nan, np.inf, -np.inf, 0]), x.shape)
-    np.testing.assert_array_equal(tuned(special), strict(special))
-
-
-def test_rewrites_leave_no_dead_ops_for_the_next():
-    """They would keep a second copy of the kernel, and hide the GELU."""
-
-    def function(x):
-        return jax.nn.gelu(batch_norm(convolve(x, weight(3, 3, 8, 8), "NCHW"), "NCHW", 1), approximate=False)
-
-    model = model_of(function, "b, 8, 5, 7")
-    assert_same(model, function, spoiled(normal(2, 8, 5, 7)))
-    assert "exponential(" not in hlo(model)
-    with parsing.opened(model._runner.engine.prepared.module) as module:
-        assert len(ir.walk(module, "stablehlo.convolution")) == 1
-
-
 @pytest.mark.parametrize("precision", [None, *PRECISIONS])
 def test_tuned_products_are_padded_to_buckets(precision):
     data, x = exported(two_layers, "b, 17"), normal(3, 17)
@@ -340,13 +227,23 @@ def test_rows_are_independent_in_a_lower_precision(precision, width):
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_a_weight_of_nan_in_a_lower_precision(precision):
-    matrix, x = weight(33, 19), normal(3, 33)
-    matrix[4, 2] = np.nan
+def test_masks_and_high_precisions_stay_in_float32(precision):
+    masks = [np.finfo(np.float32).min, -np.inf, np.nan, -1e9, -1e4, -100]
+    matrices, x = [weight(33, 19, seed=seed) for seed in range(len(masks))], abs(normal(3, 33))
+    for matrix, mask in zip(matrices, masks, strict=True):
+        matrix[4, 2] = mask
+
+    def function(x):
+        computed = jnp.where(jnp.tri(33, 19, dtype=bool), weight(33, 19), -1e9)
+        masked = [x / (9 + at) @ matrix for at, matrix in enumerate([*matrices, computed])]
+        return x @ weight(33, 21), *masked, *(jnp.dot(x, weight(33, 23), precision=p) for p in ("high", "highest"))
+
     for strict in (False, True):
-        model = model_of(lambda x: x @ matrix, "3, 33", precision=precision, strict_numerics=strict)
-        assert_close(model(x), x @ matrix, 0.05)
-        assert PRECISIONS[precision] in hlo(model)
+        model = model_of(function, "3, 33", precision=precision, strict_numerics=strict)
+        (lowered, *results), (rough, *wanted) = model(x), function(x)
+        assert 1e-4 < np.abs(lowered - rough).max() < 0.05
+        for result, expected in zip(results, wanted, strict=True):
+            assert_close(result, expected, 1e-5)
 
 
 TABLE = weight(17, 17)
@@ -403,7 +300,7 @@ import sys, callmodule, numpy as np
 model = callmodule.load("model")
 np.save("y.npy", model(np.load("x.npy")))
 text = model._runner.engine.memory.items()[-1][1].loaded.hlo_modules()[0].to_string()
-print("jax" in sys.modules, "f32[36,32,32]" in text, "f32[17,61]" in text)
+print("jax" in sys.modules, "f32[3,3,32,32]" in text, "f32[17,61]" in text)
 """
     assert python(code, cwd=tmp_path) == "False True True"
     assert_close(np.load(tmp_path / "y.npy"), function(x), 1e-3)
@@ -414,12 +311,11 @@ RECIPES = {
     "to int8": lambda x: ((x * 100).astype(np.int8), lax.round(x * 4, lax.RoundingMethod.TO_NEAREST_EVEN)),
     "to 16 bits": lambda x: (x.astype(jnp.bfloat16), (x * 1e5).astype(np.float16)),
     "bfloat16 to int8": lambda x: x.astype(jnp.bfloat16).astype(np.int8),
-    "maximum": lambda x: (x.max(0), x.max(1), x.max()),
+    "maximum": lambda x: (abs(x).max(0), abs(x).max(1), abs(x).max()),
     "sum": lambda x: (x.sum(0), x.sum(1)),
     "layout": lambda x: lax.concatenate([lax.rev(x, (0, 1)).T, x.reshape(7, 5)], 1),
     "slice": lambda x: lax.slice(x, (1, 0), (5, 6), (2, 4)),
     "broadcast": lambda x: lax.broadcast_in_dim(x.reshape(5, 1, 7), (2, 5, 3, 7), (1, 2, 3)),
-    "product": lambda x: lax.dot(normal(3, 5), x),
 }
 
 
@@ -435,7 +331,7 @@ def test_numpy_computes_a_recipe_as_xla_does(name):
             assert_close(result.astype(np.float32), wanted.astype(np.float32), 1e-6)
 
 
-@pytest.mark.parametrize("function", [jnp.sin, jnp.prod, lambda x: x.astype(np.int32), lambda x: x @ x])
+@pytest.mark.parametrize("function", [jnp.sin, jnp.prod, jnp.max, lambda x: x.astype(np.int32), lambda x: x @ x])
 def test_numpy_leaves_other_recipes_to_xla(function):
     with parsing.opened(jax.jit(function).lower(normal(17, 17)).as_text().encode()) as module:
         assert not evaluating.can_evaluate(module)
@@ -448,21 +344,6 @@ def test_a_single_row_keeps_the_algorithm_of_its_product():
     assert_same(model_of(function, "b, 256"), function, normal(1, 256), 1e-5)
 
 
-def test_a_tiny_scale_does_not_make_the_weight_underflow():
-    x, small = normal(3, 32) * np.float32(1e25), weight(32, 32) * np.float32(1e-10)
-    assert_close(model_of(lambda x: x @ small * 1e-30, "b, 32")(x) * 1e15, x @ small / 1e15)
-
-
 def test_int8_takes_huge_finite_rows():
     x, small = abs(normal(3, 256)) * np.float32(1e37), weight(256, 32) * np.float32(1e-6)
     assert_close(model_of(lambda x: x @ small, "b, 256", precision="int8")(x) / 1e31, x @ small / 1e31, 0.05)
-
-
-def test_with_strict_numerics_an_infinite_weight_does_not_meet_the_padding():
-    kernel = weight(5, 5, 4, 4)
-    kernel[0, 0, 0, 0] = np.inf
-
-    def function(x):
-        return convolve(x, kernel)
-
-    assert_same(both(function, "b, 2, 2, 4")[1], function, normal(1, 2, 2, 4))

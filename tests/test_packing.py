@@ -64,7 +64,7 @@ LAYOUTS = {
         lambda x: jax.lax.conv_transpose(x, normal(3, 3, 16, 8), (2, 2), "SAME", transpose_kernel=True),
         (1, 9, 7, 8),
     ),
-    "Winograd": convolution((1, 32, 13, 11), (32, 32, 3, 3)),
+    "2-D": convolution((1, 32, 13, 11), (32, 32, 3, 3)),
     "narrow": convolution((1, 256, 5, 7), (128, 256, 3, 3), 2),
     "linear": product("bk,nk->bn", (7, 200), (96, 200)),
     "one row": product("bk,nk->bn", (1, 300), (300, 300)),
@@ -156,7 +156,7 @@ def test_a_bad_budget_is_refused(monkeypatch):
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
 def test_specialize_is_not_tuned(platform):
-    function, shape = LAYOUTS["Winograd"]
+    function, shape = LAYOUTS["2-D"]
     model = callmodule.load(exported(function, str(shape).strip("()"), platforms=("cpu", "cuda")))
     text = model.specialize([shape], platform=platform, format="text", split_weights=True).module.decode()
     assert "[b, f, 0, 1]x[o, i, 0, 1]" in text

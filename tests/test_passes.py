@@ -13,7 +13,6 @@ from jax._src.lib import lapack
 
 import callmodule
 from callmodule._compiler.passes import catalog
-from callmodule._compiler.passes.cpu import winograd
 from callmodule._compiler.passes.lift_weights import LiftWeights
 from callmodule._compiler.passes.refine_shapes import RefineShapes
 from callmodule._ir import parsing
@@ -23,8 +22,6 @@ X, Y = np.float32([1, 2]), np.float32([3, 4.5])
 W = np.float32([[1, 2], [3, 4]])
 N = np.int32(2)
 ROW, IMAGE = np.ones((1, 128), np.float32), np.arange(6, dtype=np.float32).reshape(1, 2, 3)
-FORWARD = winograd.matrices(2).kernel.astype(np.float32)
-SUMMING = [FORWARD.sum(1).reshape(16, 1, 1), np.linalg.pinv(FORWARD)]  # A kernel of ones, and the way back to it.
 # The arguments before the pass, those after it, and the results. None where plain XLA cannot run the module.
 CASES = {
     "validate": ([X], [X], [-X]),
@@ -52,30 +49,25 @@ CASES = {
     "mask-padding": ([X], [np.float32([1, 2, np.nan, 9]), np.int32([2])], [3]),
     "map-rows": (None, [np.stack([X, Y]), W], [[-X @ W, -Y @ W], [-W, -W]]),
     "freeze-arguments": ([X, Y], [X], [X + Y]),
+    "pin-size-arithmetic": ([X], [X], [2 / 7]),
     "refine-shapes": ([X], [X], [-X]),
     "pad-convolutions": (*[[X.reshape(1, 2, 1), np.float32([1, 10, 100]).reshape(3, 1, 1)]] * 2, [[[[210], [21]]]]),
     "expose-checks": (None, [], [-X, -X]),
     "refuse-unsupported": ([X], [X], [X]),
     "channels-last": (*[[IMAGE, W[None]]] * 2, [-W.T @ IMAGE]),
-    "fold-scales": ([ROW], [ROW], [[[384, 1024]]]),
     "gather-windows": (
         *[[np.arange(9, dtype=np.float32).repeat(256).reshape(1, 3, 3, 256), np.ones((2, 2, 256, 256), np.float32)]]
         * 2,
         [256 * np.repeat([8, 12, 20, 24], 256).reshape(1, 2, 2, 256)],
     ),
+    "mark-kernels": (*[[X.reshape(1, 2, 1)]] * 2, [[[[21]]]]),
     "merge-products": ([ROW], [ROW], [[[128, 256]], [[256, 128]]]),
     "pack-weights": (*[[X.repeat(128), 2 * np.eye(256, dtype=np.float32)]] * 2, [2 * X.repeat(128)]),
-    "shorten-gelu": ([-X], [-X], [[-0.158655, -0.0455]]),
     "store-lower-precision": ([ROW], [ROW], [[[128, 256]]]),
     "store-weight-layouts": ([ROW], [ROW], [[[128, 256]]]),
-    "store-winograd-kernels": (*[[np.ones((1, 3, 3, 32), np.float32)]] * 2, [288 * X.repeat(16).reshape(1, 1, 1, 32)]),
     "unroll-loops": ([X, W], [X, W], [X @ W @ W]),
     "unroll-windows": (*[[np.float32([1, 2, -3, -4])]] * 2, [[2, -3]]),
     "use-lower-precision": (*[[W, W.astype(ml_dtypes.bfloat16)]] * 2, [W @ W]),
-    "use-winograd-kernels": (
-        *[[np.arange(16, dtype=np.float32).reshape(1, 4, 4, 1), *SUMMING]] * 2,
-        [np.reshape([45, 54, 81, 90], (1, 2, 2, 1))],
-    ),
 }
 
 

@@ -67,7 +67,7 @@ def load(
         max_executables: for how many sets of shapes the model stays compiled in memory.
         compile_on_call: if False, a call that would have to compile is refused; `Model.warmup` still compiles.
         precision: "bfloat16" or "int8", for the matrix products with weights on the CPU. It is faster and less exact.
-        strict_numerics: leave out the rewrites that change rounding, or how NaN and infinities spread.
+        strict_numerics: run XLA's own kernels on the module as it was written, with none of our tuning.
         weights: a .safetensors or .npz file, a folder of shards with its index, or a mapping. The inputs that it
             names become weights of the model, and callers no longer pass them.
     """
@@ -170,7 +170,10 @@ def _precision_caveat(engine: Engine, precision: str) -> str:
     if not engine.devices.is_one_cpu:
         return "changes nothing: it applies only to a model that runs on one CPU device"
     if not engine.prepared.lowered_products:
-        return "changes nothing: it is for float32 matrix products with a weight, and there are none until one is bound"
+        return (
+            "changes nothing: it is for float32 matrix products with a constant or bound weight, "
+            "unless they ask for a high precision or the weight holds a mask"
+        )
     if not client.processor_has(*_FAST_PRECISION[precision]):
         return "is likely to be slower than float32 here, since this CPU has no instructions for it"
     return ""

@@ -29,7 +29,7 @@ precision = click.option(
     "--precision", type=click.Choice(PRECISIONS), help="Compute the products with weights in this type, on the CPU."
 )
 strict_numerics = click.option(
-    "--strict-numerics", is_flag=True, help="Leave out the CPU rewrites that change rounding, or how NaN spreads."
+    "--strict-numerics", is_flag=True, help="Run XLA's own kernels on the module as written, with no tuning."
 )
 
 

@@ -2,17 +2,14 @@
 
 from callmodule import _ir as ir
 from callmodule._compiler.passes.cpu.channels_last import ChannelsLast
-from callmodule._compiler.passes.cpu.fold_scales import FoldScales
 from callmodule._compiler.passes.cpu.gather_windows import GatherWindows
+from callmodule._compiler.passes.cpu.mark_kernels import MarkKernels
 from callmodule._compiler.passes.cpu.pack_weights import PackWeights, products_with
 from callmodule._compiler.passes.cpu.pad_convolutions import PadConvolutions
-from callmodule._compiler.passes.cpu.shorten_gelu import ShortenGelu
 from callmodule._compiler.passes.cpu.store_lower_precision import StoreLowerPrecision
-from callmodule._compiler.passes.cpu.store_winograd_kernels import StoreWinogradKernels
 from callmodule._compiler.passes.cpu.unroll_loops import UnrollLoops
 from callmodule._compiler.passes.cpu.unroll_windows import UnrollWindows
 from callmodule._compiler.passes.cpu.use_lower_precision import UseLowerPrecision
-from callmodule._compiler.passes.cpu.use_winograd_kernels import UseWinogradKernels
 from callmodule._compiler.passes.layouts import stored
 from callmodule._compiler.passes.layouts.merge_products import MergeProducts
 from callmodule._compiler.passes.layouts.store_weight_layouts import StoreWeightLayouts
@@ -24,12 +21,11 @@ def store_weights(module: ir.Module, tuning: Tuning) -> int:
     """Before the weights are lifted. It gives the number of products that `tuning.precision` applies to."""
     if not ir.walk(module, "stablehlo.dot_general", "stablehlo.convolution", "stablehlo.dynamic_conv"):
         return 0
-    if not tuning.strict_numerics:
-        FoldScales().run(module)
-    StoreWeightLayouts().run(module)
+    if tuning.precision or not tuning.strict_numerics:
+        StoreWeightLayouts().run(module)
     if not tuning.strict_numerics:
         MergeProducts().run(module)
-        StoreWinogradKernels().run(module)
+        MarkKernels().run(module)
     lowered = StoreLowerPrecision(tuning.precision).run(module) if tuning.precision else 0
     parsing.run_native(module, "cse")
     return lowered
@@ -45,20 +41,17 @@ def packable_bytes(module: ir.Module) -> int:
 
 def rewrite_static(module: ir.Module, tuning: Tuning, *, pack: bool) -> None:
     """After refinement. With `pack`, XLA keeps a packed copy of the weights."""
-    if pack:
-        UnrollLoops().run(module)
-    ChannelsLast().run(module)
-    UseWinogradKernels().run(module)
+    if not tuning.strict_numerics:
+        if pack:
+            UnrollLoops().run(module)
+        ChannelsLast().run(module)
+        UnrollWindows().run(module)
+        GatherWindows().run(module)
+        PadConvolutions().run(module)
     if tuning.precision:
         UseLowerPrecision().run(module)
-    UnrollWindows(only_exact=tuning.strict_numerics).run(module)
-    if not tuning.strict_numerics:
-        GatherWindows().run(module)
-        ShortenGelu().run(module)
     stored.unmark(module)
     parsing.run_native(module, "cse")
-    if not tuning.strict_numerics:
-        PadConvolutions().run(module)
     if pack:
         PackWeights(_weight_positions(module), double_rows=not tuning.strict_numerics).run(module)
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from callmodule import _ir as ir
+from callmodule._core import dtypes
 from callmodule._core.dtypes import Array
 
-_TYPES = {"f32", "f16", "i8", "bf16"}
+_CONVERTED = {"f32", "f16", "i8", "bf16"}
 _DEEPEST = 32
-_REDUCERS: dict[str, np.ufunc] = {"add": np.add, "maximum": np.maximum}
 _ARITHMETIC: dict[str, Callable[..., Array]] = {
     "abs": np.abs,
     "add": np.add,
@@ -38,7 +38,11 @@ def _convert(op: ir.Op, array: Array) -> Array:
 
 
 def _reduce(op: ir.Op, array: Array, start: Array) -> Array:
-    return np.asarray(_REDUCERS[ir.reducer_name(op)].reduce(array, tuple(ir.integers(op, "dimensions")), initial=start))
+    axes = tuple(ir.integers(op, "dimensions"))
+    if ir.reducer_name(op) == "maximum":
+        return np.asarray(array.max(axes, initial=start))
+    # NumPy adds along a leading axis one element after another, which in float32 loses far more than XLA's tree.
+    return np.asarray(array.sum(axes, np.float64, initial=start), array.dtype)
 
 
 def _slice(op: ir.Op, array: Array) -> Array:
@@ -51,7 +55,6 @@ _OTHERS: dict[str, Callable[..., Array]] = {
     "concatenate": lambda op, *arrays: np.concatenate(arrays, ir.integer(op, "dimension")),
     "constant": ir.array_of,
     "convert": _convert,
-    "dot_general": lambda op, left, right: np.einsum("ik,kj->ij", left, right),
     "reduce": _reduce,
     "reshape": lambda op, array: array.reshape(op.result.type.shape),
     "reverse": lambda op, array: np.flip(array, tuple(ir.integers(op, "dimensions"))),
@@ -66,16 +69,17 @@ def can_evaluate(module: ir.Module) -> bool:
 
 def _is_known(op: ir.Op) -> bool:
     name, types = op.name.removeprefix("stablehlo."), {str(v.type.element_type) for v in (*op.operands, *op.results)}
-    if name == "dot_general":
-        is_matrices = [value.type.rank for value in op.operands] == [2, 2] and ir.dot_numbers(op) == ([], [], [1], [0])
-        return (
-            types == {"f32"} and is_matrices and op.operands[0].type.shape[1] <= 16 and "algorithm" not in op.attributes
-        )
+    if not types <= dtypes.NAMES.keys():
+        return False
     if name == "constant":
-        return types <= {"f32", "f16", "i8"} and ir.is_dense(op)
-    if name in ("reduce", *_ARITHMETIC):
-        return types == {"f32"} and (name != "reduce" or ir.reducer_name(op) in _REDUCERS)
-    return name in _OTHERS and types <= _TYPES
+        return ir.is_readable(op)
+    if name == "convert":
+        return types <= _CONVERTED
+    if name == "reduce":
+        # NumPy's maximum of two zeros may have either sign.
+        is_of_magnitudes = ir.reducer_name(op) == "maximum" and ir.producer_named(op.operands[0], "abs") is not None
+        return types == {"f32"} and (is_of_magnitudes or ir.reducer_name(op) == "add")
+    return types == {"f32"} if name in _ARITHMETIC else name in _OTHERS
 
 
 def _apply(op: ir.Op, operands: Sequence[Array]) -> Array:

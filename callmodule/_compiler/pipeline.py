@@ -23,6 +23,7 @@ from callmodule._compiler.passes.inline_calls import InlineCalls
 from callmodule._compiler.passes.inline_resources import InlineResources
 from callmodule._compiler.passes.isolate_assertions import IsolateAssertions
 from callmodule._compiler.passes.lift_weights import Lifted, LiftWeights
+from callmodule._compiler.passes.pin_size_arithmetic import PinSizeArithmetic
 from callmodule._compiler.passes.refine_shapes import AssertionFailure, RefineShapes
 from callmodule._compiler.passes.refuse_unsupported import RefuseUnsupported
 from callmodule._compiler.passes.reset_boundary import ResetBoundary
@@ -47,11 +48,8 @@ from callmodule._xla import mlir
 from callmodule.errors import ArgumentError
 
 _SET_SIZE = "stablehlo.set_dimension_size"
-_TUNABLE = (
-    "chlo.erfc",
-    *(f"stablehlo.{n}" for n in ("convolution", "dot_general", "dynamic_conv", "exponential", "reduce_window")),
-)
-"""A module with none of these has nothing for the CPU's passes. An expanded `erfc` has an exponential."""
+_TUNABLE = tuple(f"stablehlo.{name}" for name in ("convolution", "dot_general", "dynamic_conv", "reduce_window"))
+"""A module with none of these has nothing for the CPU's passes."""
 
 
 def normalize(module: ir.Module, description: Description) -> None:
@@ -99,6 +97,7 @@ def prepare(
     lift: LiftWeights,
     tuning: Tuning | None = None,
     cuda: int = 0,
+    may_be_padded: bool = False,
 ) -> tuple[Prepared, Lifted]:
     """Do all that can be done without knowing the shapes. This uses up `module`, which is the export's.
 
@@ -112,6 +111,8 @@ def prepare(
     has_bounds = export.description.origin.format is not Format.JAX_EXPORT and bool(ir.walk(module, _SET_SIZE))
     lifted, tuned = _lift(module, lift, None if has_bounds else tuning, cuda)
     outside_weights.put_back(module)
+    if may_be_padded and not has_bounds and ir.walk(module, "stablehlo.get_dimension_size"):
+        PinSizeArithmetic(float64=platform != "tpu").run(module)
     kernels = sorted({ir.target(op) for op in ir.walk(module, ir.CUSTOM_CALL)} | _recipe_kernels(lifted))
     if tuning and tuning.keeps_sources:
         ir.name_sources(module)

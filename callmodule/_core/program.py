@@ -102,7 +102,7 @@ class Tuning(NamedTuple):
     precision: str | None = None
     """One of PRECISIONS, for the products with weights."""
     strict_numerics: bool = False
-    """Whether to leave out the rewrites that change rounding, or how NaN and infinities spread."""
+    """Whether XLA's own kernels run the module as it was written."""
     keeps_sources: bool = False
     """Whether the compiled ops say which source line they came from, for a profile."""
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from callmodule._core import dims, dtypes
+from callmodule._core import dtypes
 from callmodule._core.dtypes import DType
 from callmodule._ir import building
 from callmodule._ir.attributes import DotNumbers, dot_attribute
@@ -49,16 +49,6 @@ def transpose(value: Value, order: Sequence[int]) -> Value:
 def broadcast(value: Value, along: Sequence[int], shape: Sequence[int]) -> Value:
     """`along` gives the result's axis for each of the value's."""
     return _shaped("broadcast_in_dim", [value], shape, broadcast_dimensions=axes(along))
-
-
-def broadcast_like(value: Value, along: Sequence[int], like: Value) -> Value:
-    """`broadcast`, to the shape of `like`, which may be dynamic."""
-    shape = shape_of(like.type) or ()
-    if dims.UNKNOWN not in shape:
-        return broadcast(value, along, like.type.shape)
-    return _shaped(
-        "dynamic_broadcast_in_dim", [value, _sizes(like, like.type.shape)], shape, broadcast_dimensions=axes(along)
-    )
 
 
 def _sizes(value: Value, shape: Sequence[int]) -> Value:

@@ -76,6 +76,14 @@ def array_of(constant: Op) -> Array:
     return np.frombuffer(bytes.fromhex(printed(constant).split('"')[1][2:]), dtype).reshape(shape)
 
 
+def is_readable(constant: Op) -> bool:
+    """Whether `array_of` can give its values."""
+    dtype = dtypes.find(str(constant.result.type.element_type))
+    if dtype is None or not is_dense(constant):
+        return False
+    return has_buffer(dtype) or ((element_count(constant.result.type) or 0) > 100 and not is_splat(constant))
+
+
 def has_buffer(dtype: DType) -> bool:
     """Whether the bindings expose constants of this type. They print long ones of other types as their bytes."""
     return dtype.kind in "biuf" and dtypes.is_builtin(dtype)

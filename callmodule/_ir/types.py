@@ -19,6 +19,11 @@ def is_token(type_: Type) -> bool:
     return str(type_) in ("!stablehlo.token", "!mhlo.token")
 
 
+def is_inexact(type_: Type) -> bool:
+    """Whether it is a tensor of floats or of complex numbers."""
+    return isinstance(getattr(type_, "element_type", None), mlir.FloatType | mlir.ComplexType)
+
+
 def tuple_types(type_: Any) -> list[Type]:
     return [type_.get_type(index) for index in range(type_.num_types)]
 

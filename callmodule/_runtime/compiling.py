@@ -33,7 +33,9 @@ def prepare(read: Callable[[], Export], devices: Devices, tuning: Tuning) -> tup
         export = export._replace(module=b"")
         lift, cuda = LiftWeights(kernels=devices.can_run), devices.cuda_capability()
         is_tuned = devices.is_one_cpu or (cuda and len(devices.all) == 1)
-        prepared, lifted = pipeline.prepare(module, export, devices.platform, lift, tuning if is_tuned else None, cuda)
+        prepared, lifted = pipeline.prepare(
+            module, export, devices.platform, lift, tuning if is_tuned else None, cuda, len(devices.all) == 1
+        )
     log.debug("prepared the program for %s in %.3f s", devices.platform, time.perf_counter() - start)
     # Computing the weights may call kernels already.
     kernels.require(prepared.kernels, devices, export.description.origin)

@@ -1,10 +1,10 @@
 // RUN: %opt %s --unroll-loops | filecheck %s
 
 // CHECK-NOT: stablehlo.while
-// CHECK: %[[ONCE:.*]] = stablehlo.dot_general %arg0, %arg1
-// CHECK: %[[TWICE:.*]] = stablehlo.dot_general %[[ONCE]], %arg1
+// CHECK: %[[ONCE:.*]] = stablehlo.dot_general %{{.*}}, %arg1
+// CHECK-NEXT: %[[APART:.*]] = stablehlo.optimization_barrier %[[ONCE]]
+// CHECK: stablehlo.dot_general %[[APART]], %arg1
 // CHECK-NOT: stablehlo.dot_general
-// CHECK: return %[[TWICE]]
 func.func @main(%x: tensor<2xf32>, %w: tensor<2x2xf32>) -> tensor<2xf32> {
   %one = stablehlo.constant dense<1> : tensor<i32>
   %end = stablehlo.constant dense<3> : tensor<i32>

@@ -12,17 +12,14 @@ from callmodule._compiler.passes import Pass
 from callmodule._compiler.passes.bind_dimensions import BindDimensions
 from callmodule._compiler.passes.bind_platform import BindPlatform
 from callmodule._compiler.passes.cpu.channels_last import ChannelsLast
-from callmodule._compiler.passes.cpu.fold_scales import FoldScales
 from callmodule._compiler.passes.cpu.gather_windows import GatherWindows
+from callmodule._compiler.passes.cpu.mark_kernels import MarkKernels
 from callmodule._compiler.passes.cpu.pack_weights import PackWeights
 from callmodule._compiler.passes.cpu.pad_convolutions import PadConvolutions
-from callmodule._compiler.passes.cpu.shorten_gelu import ShortenGelu
 from callmodule._compiler.passes.cpu.store_lower_precision import StoreLowerPrecision
-from callmodule._compiler.passes.cpu.store_winograd_kernels import StoreWinogradKernels
 from callmodule._compiler.passes.cpu.unroll_loops import UnrollLoops
 from callmodule._compiler.passes.cpu.unroll_windows import UnrollWindows
 from callmodule._compiler.passes.cpu.use_lower_precision import UseLowerPrecision
-from callmodule._compiler.passes.cpu.use_winograd_kernels import UseWinogradKernels
 from callmodule._compiler.passes.drop_assertions import DropAssertions
 from callmodule._compiler.passes.drop_shardings import DropShardings
 from callmodule._compiler.passes.expose_checks import ExposeChecks
@@ -48,6 +45,7 @@ from callmodule._compiler.passes.layouts.store_weight_layouts import StoreWeight
 from callmodule._compiler.passes.lift_weights import LiftWeights
 from callmodule._compiler.passes.mapping.map_rows import MapRows
 from callmodule._compiler.passes.masking.mask_padding import MaskPadding
+from callmodule._compiler.passes.pin_size_arithmetic import PinSizeArithmetic
 from callmodule._compiler.passes.refine_shapes import RefineShapes
 from callmodule._compiler.passes.refuse_unsupported import RefuseUnsupported
 from callmodule._compiler.passes.reset_boundary import ResetBoundary
@@ -72,7 +70,6 @@ PASSES: dict[str, Any] = {
         ExposeSizes,
         FlattenSignature,
         FoldBranches,
-        FoldScales,
         ForwardInvariants,
         FreezeArguments,
         GatherWindows,
@@ -86,23 +83,22 @@ PASSES: dict[str, Any] = {
         LiftWeights,
         LowerQuantized,
         MapRows,
+        MarkKernels,
         MaskPadding,
         MergeProducts,
         PackWeights,
         PadConvolutions,
         PadToBounds,
+        PinSizeArithmetic,
         RefineShapes,
         RefuseUnsupported,
         ResetBoundary,
-        ShortenGelu,
         StoreLowerPrecision,
         StoreWeightLayouts,
-        StoreWinogradKernels,
         UnrollLoops,
         UnrollWindows,
         UpgradeKernels,
         UseLowerPrecision,
-        UseWinogradKernels,
         Validate,
     )
 }

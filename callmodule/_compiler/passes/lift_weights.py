@@ -88,10 +88,8 @@ class LiftWeights:
     def is_weight(self, op: ir.Op) -> bool:
         if ir.weight_of(op) is not None:
             return True
-        if op.name != ir.CONSTANT or (count := ir.element_count(op.result.type) or 0) < self.min_elements:
-            return False
-        dtype = dtypes.find(str(op.result.type.element_type))
-        return dtype is not None and (count > 100 or ir.has_buffer(dtype)) and ir.is_dense(op) and not ir.is_splat(op)
+        is_large = op.name == ir.CONSTANT and _count(op.result) >= self.min_elements
+        return is_large and ir.is_readable(op) and not ir.is_splat(op)
 
     def _pass_weights_in(self, manual: ir.Op) -> None:
         """A `shard_map` sees nothing outside itself, so its weights become operands that every device has whole."""

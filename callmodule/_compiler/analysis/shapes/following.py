@@ -7,10 +7,11 @@ from callmodule._compiler.analysis import folding, kernels
 from callmodule._compiler.analysis.folding import Elements
 from callmodule._compiler.analysis.shapes import formulas, rules
 from callmodule._compiler.analysis.shapes.sites import Dims, Findings, Site, Unfollowed
+from callmodule._compiler.analysis.size_arithmetic import SizeArithmetic
 from callmodule._core import dims, signature
 from callmodule._core.program import Description, Masking, Prepared
 from callmodule._core.signature import SpecShape
-from callmodule._core.sizes import ONE, Size, constant, variable
+from callmodule._core.sizes import ONE, ZERO, Size, constant, variable
 from callmodule._core.spans import Span, Spans
 
 
@@ -50,6 +51,11 @@ class Analysis:
                 raise Unfollowed("an input has no fixed rank")
             self.shapes[argument] = self._as_declared(argument, tuple(dims.parse(str(dim)) for dim in shape))
         self.results = self._block(ir.body(main)).operands
+        for op, origin in SizeArithmetic(main).loose_ops():
+            sizes, lengths = ([self.shapes[v][axis] for v, axis in axes] for axes in (origin.sizes, origin.iotas))
+            self._site(op).keep_exact("computes from sizes what could be rounded differently with padding", *sizes)
+            if lengths:  # An exact call folds it if they are all 1.
+                self.findings.at_least(sum(lengths, ZERO), constant(len(lengths) + 1))
 
     def _block(self, block: ir.Block) -> Site:
         """It gives the site of the op that ends the block."""

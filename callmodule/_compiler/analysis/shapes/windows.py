@@ -6,6 +6,7 @@ from callmodule import _ir as ir
 from callmodule._compiler.analysis.shapes import reducers
 from callmodule._compiler.analysis.shapes.formulas import floor_divide
 from callmodule._compiler.analysis.shapes.sites import Dims, Site
+from callmodule._compiler.passes.layouts import stored
 from callmodule._core.sizes import ONE, ZERO, Size, constant
 
 
@@ -75,6 +76,9 @@ def convolution(site: Site) -> Dims:
     site.require(0, numbers.input_feature_dimension, summed)
     if groups != ONE or batch_groups != ONE:
         site.keep_exact("splits the axis into groups", summed, features, batch if batch_groups != ONE else ONE)
+    if stored.is_marked(site.op.operands[1], "not-finite"):
+        spatial = (image[axis] for axis in numbers.input_spatial_dimensions)
+        site.keep_exact("has a weight that is not finite, which zeros would make NaN", *spatial)
     result = {
         numbers.output_batch_dimension: floor_divide(batch, batch_groups),
         numbers.output_feature_dimension: features,

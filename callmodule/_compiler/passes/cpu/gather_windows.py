@@ -7,6 +7,7 @@ import numpy as np
 from callmodule import _ir as ir
 from callmodule._compiler.analysis.fixed import is_dense_2d
 from callmodule._compiler.passes.cpu.channels_last import input_order, output_order
+from callmodule._compiler.passes.layouts import stored
 from callmodule._ir import array_ops as ops
 
 _MOST_WIDTH = 16
@@ -19,18 +20,21 @@ class GatherWindows:
     """Computes a float32 convolution of a narrow image with a large kernel as one product with all its windows.
 
     XLA's own kernel reads all the weights for each row of the result. This takes static 2-D convolutions with their
-    channels last, whose result is at most 16 wide and whose kernel has 2^18 elements or more.
+    channels last, whose result is at most 16 wide and whose kernel has 2^18 elements or more. If there is padding, the
+    kernel must be marked finite.
     """
 
     name: ClassVar[str] = "gather-windows"
 
     def run(self, module: ir.Module) -> None:
         for op in ir.walk(module, "stablehlo.convolution"):
-            if _suits(op):
+            if not _suits(op):
+                ir.decline(op, "it is not a dense 2-D convolution of a narrow image with a large kernel")
+            elif any(ir.integers(op, "padding")) and not stored.is_marked(op.operands[1], "finite"):
+                ir.decline(op, "it has padding, and its kernel is not known to be finite")
+            else:
                 with ir.before(op):
                     ir.replace(op, [_convolve(op)])
-            else:
-                ir.decline(op, "it is not a dense 2-D convolution of a narrow image with a large kernel")
 
 
 def _suits(op: ir.Op) -> bool:

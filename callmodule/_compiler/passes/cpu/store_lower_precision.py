@@ -5,6 +5,7 @@ from typing import ClassVar
 import numpy as np
 
 from callmodule import _ir as ir
+from callmodule._compiler import evaluating
 from callmodule._compiler.analysis.fixed import FLOAT32, Fixed, can_take_weights, is_float32
 from callmodule._compiler.passes.layouts import stored
 from callmodule._core import dtypes
@@ -13,6 +14,10 @@ from callmodule._ir import array_ops as ops
 
 _MOST_SUMMED = 2**17
 """A longer sum of products of two int8 values could overflow int32."""
+_LEAST_MASK = 1e4
+"""No trained weight is this large."""
+_LEAST_MILD_MASK, _MILD_MASK_RATIO = 100, 50
+"""A smaller value is a mask if it is so many times the median, as -100 is among weights near 1."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,8 @@ class StoreLowerPrecision:
     """Stores the weight matrix of each float32 product in `precision`, which is `bfloat16` or `int8`.
 
     An int8 weight gets a scale for each output channel. `use-lower-precision` then computes in that precision.
+    It leaves a product that asks for a high precision or an algorithm, and a matrix that holds a mask such as -1e9,
+    which would round to an infinity or hide the rest of its column.
     """
 
     name: ClassVar[str] = "store-lower-precision"
@@ -43,6 +50,12 @@ class StoreLowerPrecision:
             if not is_float32(op) or numbers.rhs_batching_dimensions or not is_matrix or _is_too_long(weight, summed):
                 ir.decline(op, "it is not a float32 product with one weight matrix")
                 continue
+            if "HIGH" in str(op.attributes["precision_config"] if "precision_config" in op.attributes else ""):
+                ir.decline(op, "it asks for a high precision")
+                continue
+            if _may_hold_a_mask(source):
+                ir.decline(op, "its matrix may hold a mask, or values that are not finite")
+                continue
             with ir.before(op):
                 matrix = ops.transpose(source, [1, 0]) if is_transposed else source
                 matrix = _as_bfloat16(matrix) if self.precision == "bfloat16" else _as_int8(matrix)
@@ -57,6 +70,15 @@ class StoreLowerPrecision:
 
 def _is_too_long(weight: ir.Value, summed: list[int]) -> bool:
     return math.prod(weight.type.shape[axis] for axis in summed) > _MOST_SUMMED
+
+
+def _may_hold_a_mask(matrix: ir.Value) -> bool:
+    if (array := evaluating.array_of(matrix, {})) is None:
+        return True
+    largest = np.maximum(array.max(), -array.min())
+    if not largest < _LEAST_MASK:
+        return True
+    return bool(largest >= _LEAST_MILD_MASK and largest >= _MILD_MASK_RATIO * np.median(np.abs(array)))
 
 
 def _as_bfloat16(matrix: ir.Value) -> ir.Value:

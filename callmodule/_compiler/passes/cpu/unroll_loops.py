@@ -2,6 +2,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from callmodule import _ir as ir
+from callmodule._ir import array_ops as ops
 
 _MOST_PRODUCTS = 16
 _MOST_OPS = 256
@@ -13,6 +14,7 @@ class UnrollLoops:
     """Unrolls the short loops that hold a product or a convolution, since XLA packs no weight that a loop uses.
 
     A loop must count from one constant to another in steps of 1. Unrolled, they may have 16 such ops and 256 in all.
+    Barriers keep XLA from merging the arithmetic of two steps, which it would not do in the loop.
     """
 
     name: ClassVar[str] = "unroll-loops"
@@ -24,7 +26,8 @@ class UnrollLoops:
             products = trips * len(ir.walk(loop, "stablehlo.dot_general", "stablehlo.convolution"))
             if 0 < products <= _MOST_PRODUCTS and trips * size <= room:
                 room -= trips * size
-                _unroll(loop, trips)
+                with ir.before(loop):
+                    _unroll(loop, trips)
             else:
                 ir.decline(loop, "it is not a short counted loop with a product or a convolution")
 
@@ -49,11 +52,15 @@ def _trips(loop: ir.Op) -> int:
 
 
 def _unroll(loop: ir.Op, trips: int) -> None:
-    body, carried = ir.blocks(loop)[1], list(loop.operands)
+    body, carried = ir.blocks(loop)[1], list(map(_kept_apart, loop.operands))
     *steps, end = ir.ops(body)
     for _ in range(trips):
         copies = dict(zip(body.arguments, carried, strict=True))
         for op in steps:
             ir.copy(op, ir.mlir.InsertionPoint(loop), copies)
-        carried = [copies.get(value, value) for value in end.operands]
+        carried = [_kept_apart(copies.get(value, value)) for value in end.operands]
     ir.replace(loop, carried)
+
+
+def _kept_apart(value: ir.Value) -> ir.Value:
+    return ops.barrier(value) if ir.is_inexact(value.type) else value

@@ -17,41 +17,39 @@ class UnrollWindows:
     """Turns pooling and depthwise convolutions into elementwise ops on strided slices, which XLA vectorizes.
 
     It takes static float32 and float64 windows of up to 49 elements, and convolutions that have their channels last.
-    Sums may be rounded in another order, so with `only-exact` it takes only maxima and minima.
     """
 
     name: ClassVar[str] = "unroll-windows"
-    only_exact: bool = False
 
     def run(self, module: ir.Module) -> None:
         for op in ir.walk(module, "stablehlo.reduce_window", "stablehlo.convolution"):
             is_pooling = op.name == "stablehlo.reduce_window"
-            if not _is_simple(op) or not (self._suits_pooling(op) if is_pooling else self._is_depthwise(op)):
+            if not _is_simple(op) or not (_suits_pooling(op) if is_pooling else _is_depthwise(op)):
                 ir.decline(op, "it is not pooling or a depthwise convolution, with a small plain window")
                 continue
             with ir.before(op):
                 ir.replace(op, [ops.barrier(_pool(op) if is_pooling else _convolve(op))])
 
-    def _suits_pooling(self, op: ir.Op) -> bool:
-        name = ir.reducer_name(op)
-        return (
-            name in _IDENTITIES
-            and not (self.only_exact and name == "add")
-            and ir.number_of(op.operands[1]) == _IDENTITIES[name]
-            and 1 < math.prod(ir.integers(op, "window_dimensions")) <= _MOST_TAPS
-        )
 
-    def _is_depthwise(self, op: ir.Op) -> bool:
-        *taps, inputs, outputs = op.operands[1].type.shape
-        rank, spatial = len(taps), list(range(1, len(taps) + 1))
-        channels_last = (0, rank + 1, spatial, rank, rank + 1, list(range(rank)), 0, rank + 1, spatial)
-        return (
-            not self.only_exact
-            and ir.convolution_numbers(op) == channels_last
-            and (inputs, outputs, ir.integer(op, "batch_group_count")) == (1, ir.integer(op, "feature_group_count"), 1)
-            and 0 < math.prod(taps) <= _MOST_TAPS
-            and not any(ir.integers(op, "window_reversal"))
-        )
+def _suits_pooling(op: ir.Op) -> bool:
+    name = ir.reducer_name(op)
+    return (
+        name in _IDENTITIES
+        and ir.number_of(op.operands[1]) == _IDENTITIES[name]
+        and 1 < math.prod(ir.integers(op, "window_dimensions")) <= _MOST_TAPS
+    )
+
+
+def _is_depthwise(op: ir.Op) -> bool:
+    *taps, inputs, outputs = op.operands[1].type.shape
+    rank, spatial = len(taps), list(range(1, len(taps) + 1))
+    channels_last = (0, rank + 1, spatial, rank, rank + 1, list(range(rank)), 0, rank + 1, spatial)
+    return (
+        ir.convolution_numbers(op) == channels_last
+        and (inputs, outputs, ir.integer(op, "batch_group_count")) == (1, ir.integer(op, "feature_group_count"), 1)
+        and 0 < math.prod(taps) <= _MOST_TAPS
+        and not any(ir.integers(op, "window_reversal"))
+    )
 
 
 def _is_simple(op: ir.Op) -> bool:
@@ -75,7 +73,7 @@ def _taps(
 def _pool(op: ir.Op) -> ir.Value:
     name, sizes = ir.reducer_name(op), ir.integers(op, "window_dimensions")
     taps = _taps(op.operands[0], _IDENTITIES[name], sizes, ir.window(op), op.result.type.shape)
-    return functools.reduce(functools.partial(ops.apply, name), taps)
+    return _sum(list(taps)) if name == "add" else functools.reduce(functools.partial(ops.apply, name), taps)
 
 
 def _convolve(op: ir.Op) -> ir.Value:
@@ -84,8 +82,15 @@ def _convolve(op: ir.Op) -> ir.Value:
         [1, *spatial.strides, 1], [(0, 0), *spatial.padding, (0, 0)], [], [1, *spatial.window_dilations, 1]
     )
     sizes, channels = [1, *kernel.type.shape[:-2], 1], shape[-1]
-    rows, terms = ops.reshape(kernel, [math.prod(sizes), channels]), []
+    # XLA would take a constant factor out of the sum, which can then overflow.
+    rows, terms = ops.barrier(ops.reshape(kernel, [math.prod(sizes), channels])), []
     for index, tap in enumerate(_taps(image, 0, sizes, window, shape)):
         weights = ops.reshape(ops.strided(rows, [index, 0], [1, channels]), [channels])
         terms.append(ops.apply("multiply", tap, ops.broadcast(weights, [len(shape) - 1], shape)))
-    return functools.reduce(functools.partial(ops.apply, "add"), terms)
+    return _sum(terms)
+
+
+def _sum(terms: Sequence[ir.Value]) -> ir.Value:
+    """It starts from a zero that XLA cannot drop, so that terms of -0 give +0, as in the op that it replaces."""
+    zero = ops.broadcast(ops.barrier(ir.scalar(0, ir.dtype_of(terms[0].type))), [], terms[0].type.shape)
+    return functools.reduce(functools.partial(ops.apply, "add"), terms, zero)

@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 
 from callmodule import _ir as ir
 
-Form: TypeAlias = Literal["matrix", "winograd", "bfloat16", "int8"]
+Form: TypeAlias = Literal["matrix", "finite", "not-finite", "bfloat16", "int8"]
 _MARK = "callmodule.stored"
 _RESTORING = ("reshape", "convert", "multiply", "transpose")
 """The ops that compute an original from its stored form."""
@@ -26,15 +26,18 @@ def is_mark(op: ir.Op) -> bool:
 
 def find(value: ir.Value, *forms: Form) -> Sequence[ir.Value] | None:
     """The stored values that `value` is restored from, if they have one of these forms."""
-    # Any other form is the operand of a product, whose result must not be taken for the weight.
-    restoring = (*_RESTORING, "dot_general") if forms == ("winograd",) else _RESTORING
     for _ in range(4):
         if (op := ir.producer_named(value, "optimization_barrier")) is not None:
             return list(op.operands) if ir.text(op, _MARK) in forms else None
-        if (op := ir.producer_named(value, *restoring)) is None:
+        if (op := ir.producer_named(value, *_RESTORING)) is None:
             return None
-        value = op.operands[1 if op.name == "stablehlo.dot_general" else 0]
+        value = op.operands[0]
     return None
+
+
+def is_marked(value: ir.Value, form: Form) -> bool:
+    op = ir.producer(value)
+    return op is not None and ir.text(op, _MARK) == form
 
 
 def unmark(module: ir.Module) -> None:

@@ -8,6 +8,7 @@ from callmodule._compiler.analysis.shapes.following import Analysis
 from callmodule._compiler.analysis.shapes.sites import Site, Unfollowed
 from callmodule._compiler.passes.masking import indexing, moving, padded, reducing, reshaping, windows
 from callmodule._compiler.passes.masking.bucket import INDEX, Bucket, index
+from callmodule._compiler.passes.pin_size_arithmetic import PinSizeArithmetic
 from callmodule._core import dims, signature
 from callmodule._core.program import Parameter
 from callmodule._core.signature import SpecShape
@@ -64,6 +65,7 @@ class MaskPadding:
             ir.decline(main, "no variable is padded")
             return
         shapes = list(map(signature.parse_shape, self.shapes))
+        PinSizeArithmetic().run(module)
         analysis = self._analyse(main, shapes)
         for argument, position in zip(ir.body(main).arguments, ir.input_positions(main), strict=True):
             if position is not None:

@@ -47,7 +47,6 @@ def _lay_out(
     op, shape, found = site.op, site.operands[0], sweeps(site)
     steps, rooms = [site.results[0][axis] for axis in targets], bucket.rooms(site.results[0])
     settled = [_settled(bucket, *each) for each in zip(found, (shape[axis] for axis in sources), steps, strict=True)]
-    # A convolution is masked even if no window reaches the padding, since Winograd's tiles do.
     is_seen = [sweep[:1] + sweep[4:] != (ONE, ZERO, ZERO) for sweep in found]
     for position, fill in enumerate(fills):
         seen = [(axis, shape[axis]) for axis, sees in zip(sources, is_seen, strict=True) if sees]
