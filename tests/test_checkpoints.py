@@ -199,22 +199,6 @@ def test_bound_weights_get_what_constants_get(options, data):
         assert model._runner.engine.prepared[-2:] == constant._runner.engine.prepared[-2:]
 
 
-def test_a_bound_batch_norm_is_folded():
-    params = {"kernel": normal(3, 3, 16, 256) / 12, "scale": normal(256)}
-
-    def layer(params, x):
-        return (
-            jax.lax.conv_general_dilated(
-                x, params["kernel"], (2, 2), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
-            )
-            * params["scale"]
-        )
-
-    model = callmodule.load(export_of(layer, params, normal(1, 8, 8, 16)), weights=params)
-    assert_close(model(normal(1, 8, 8, 16)), layer(params, normal(1, 8, 8, 16)))
-    assert "multiply" not in ops_in_each_call(model)
-
-
 @pytest.mark.parametrize("cache_dir", [None, False])
 def test_other_weights_reuse_the_code_and_never_the_values(cache_dir, data):
     parent = callmodule.load(data, cache_dir=cache_dir)

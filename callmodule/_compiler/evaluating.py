@@ -40,9 +40,9 @@ def _convert(op: ir.Op, array: Array) -> Array:
 def _reduce(op: ir.Op, array: Array, start: Array) -> Array:
     axes = tuple(ir.integers(op, "dimensions"))
     if ir.reducer_name(op) == "maximum":
-        return np.asarray(array.max(axes, initial=start))
+        return np.asarray(array.max(axes, initial=float(start)))
     # NumPy adds along a leading axis one element after another, which in float32 loses far more than XLA's tree.
-    return np.asarray(array.sum(axes, np.float64, initial=start), array.dtype)
+    return np.asarray(array.sum(axes, np.float64, initial=float(start)), array.dtype)
 
 
 def _slice(op: ir.Op, array: Array) -> Array:

@@ -4,7 +4,7 @@ In an exact call a size is a constant, and in a padded call it is not. XLA folds
 divides 49 by 7 when it compiles, but multiplies by 1/7 when it runs.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from callmodule import _ir as ir
@@ -104,8 +104,8 @@ def _flows(block: ir.Block) -> Iterator[_Flow]:
                 ends = (ir.terminator(branch).operands[at] for branch in ir.blocks(op))
                 yield _Flow(result, (*op.operands, *ends), Origin())
         elif len(op.results):
-            sources, own = _step(op)
-            yield from (_Flow(result, sources, own) for result in op.results)
+            step = _step(op)
+            yield from (_Flow(result, *step) for result in op.results)
 
 
 def _step(op: ir.Op) -> tuple[Sequence[ir.Value], Origin | None]:
@@ -129,7 +129,7 @@ def _step(op: ir.Op) -> tuple[Sequence[ir.Value], Origin | None]:
     return operands, Origin()
 
 
-def _dynamic_axes(values: Sequence[ir.Value]) -> Axes:
+def _dynamic_axes(values: Iterable[ir.Value]) -> Axes:
     shapes = [(value, ir.shape_of(value.type) or ()) for value in values]
     return frozenset((value, at) for value, shape in shapes for at, size in enumerate(shape) if size == dims.UNKNOWN)
 

@@ -50,7 +50,7 @@ class StoreLowerPrecision:
             if not is_float32(op) or numbers.rhs_batching_dimensions or not is_matrix or _is_too_long(weight, summed):
                 ir.decline(op, "it is not a float32 product with one weight matrix")
                 continue
-            if "HIGH" in str(op.attributes["precision_config"] if "precision_config" in op.attributes else ""):
+            if "precision_config" in op.attributes and "HIGH" in str(op.attributes["precision_config"]):
                 ir.decline(op, "it asks for a high precision")
                 continue
             if _may_hold_a_mask(source):
