@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable
 
+NO_VOUCH = "A vouch for padding is gone: a dimension that cannot be masked stays exact"
+"""For stored data that has one."""
+
 
 class CallModuleError(Exception):
     """Root of every error that a model, an argument or an option can cause."""

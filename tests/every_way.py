@@ -21,8 +21,8 @@ import numpy as np  # noqa: E402
 
 import callmodule  # noqa: E402
 from callmodule._core import dtypes  # noqa: E402
-from callmodule._runtime.batching.merging import Merger  # noqa: E402
-from callmodule._runtime.batching.padding import Call  # noqa: E402
+from callmodule._runtime.dispatch.merging import Merger  # noqa: E402
+from callmodule._runtime.dispatch.padding import Call  # noqa: E402
 
 FOLDER = Path(sys.argv[2])
 # By rank: the module's sizes, and the shapes to call it with. The last has more rows than a small call.
@@ -83,14 +83,16 @@ def in_this_process(data, shapes, dtype):
         given = arguments(shape, dtype)
         check("padded call", given, padded(*given))
     if shapes[0]:
-        merged(padded._runner.mode.buckets, [arguments((rows, *shapes[0][1:]), dtype) for rows in (1, 2)], shapes[0])
+        merged(
+            padded._runner.dispatcher.planner, [arguments((rows, *shapes[0][1:]), dtype) for rows in (1, 2)], shapes[0]
+        )
 
 
-def merged(buckets, calls, shape):
-    plans = [buckets.planner.plan(buckets.engine.request(given)) for given in calls]
-    bucket = buckets.planner.plan(buckets.engine.request([shape] * 3)).padded
+def merged(planner, calls, shape):
+    plans = [planner.plan(planner.engine.request(given)) for given in calls]
+    bucket = planner.plan(planner.engine.request([shape] * 3)).padded
     assert bucket.shapes[0][0] == 4
-    outcomes = Merger(buckets).run(buckets.engine.executable(bucket), list(map(Call, plans, calls)))
+    outcomes = Merger(planner, 64, False).run(planner.engine.executable(bucket), list(map(Call, plans, calls)))
     for given, results in zip(calls, outcomes, strict=True):
         check("merged call", given, results)
 

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -10,6 +11,8 @@ from jaxlib import xla_client
 
 import callmodule
 from callmodule._ir import parsing
+from callmodule._runtime.dispatch import padding
+from callmodule._runtime.dispatch.merging import Merger
 from callmodule._xla import mlir
 
 ROOT = Path(__file__).parents[1]
@@ -38,6 +41,26 @@ def normal(*shape, seed=0):
 def assert_close(actual, expected, tolerance=1e-4):
     assert np.shape(actual) == np.shape(expected)
     np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def poisoned(number=np.nan, integer=2**31 - 1):
+    """In this block, calls are padded with values that would show in any result that saw them."""
+
+    def blank(type_):
+        return np.full(type_.shape, integer if type_.dtype.kind in "iub" else number).astype(type_.dtype)
+
+    return mock.patch.object(padding, "blank", blank)
+
+
+def merged(model, calls):
+    """The results of each call's flat arguments, from the one executable that a server would merge them on."""
+    runner = model._runner
+    planner, engine = runner.dispatcher.planner, runner.engine
+    merger, plans = Merger(planner, 64, has_bound_inputs=False), [planner.plan(engine.request(each)) for each in calls]
+    (group,) = set(map(merger.group_of, plans))
+    executable = engine.executable(merger.request_for(group, sum(map(merger.rows_of, plans))))
+    with poisoned():
+        return merger.run(executable, list(map(padding.Call, plans, calls)))
 
 
 def refused(pattern):

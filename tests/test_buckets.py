@@ -10,17 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import NEGATE, assert_close, cli, exported, model_of, normal, python, refused
+from helpers import NEGATE, assert_close, cli, exported, merged, model_of, normal, poisoned, python, refused
 
 import callmodule
-from callmodule._runtime import compiling, refitting
+from callmodule._runtime import arrays, compiling, refitting
 from callmodule._xla.client import Aval
 
 W = normal(4, 4) / 2
 
 
 def settle(model):
-    model._runner.mode.buckets.later.wait()
+    model._runner.engine.later.wait()
 
 
 def test_batches_1_to_64_take_7_compiles():
@@ -155,7 +155,9 @@ def decode(w, cache, token):
 
 
 @pytest.mark.parametrize("donate", [[], ["arg1"]])
-def test_a_decode_loop_with_a_growing_cache_compiles_once_for_each_bucket(donate):
+def test_a_decode_loop_with_a_growing_cache_compiles_once_for_each_bucket(donate, monkeypatch):
+    copies, refitted = [], arrays.refitted
+    monkeypatch.setattr(arrays, "refitted", lambda *given: copies.append(given[2]) or refitted(*given))
     model = model_of(decode, "4, 4", "b, t, 4", "b, 4", buckets="auto")
     step, expected = model.bind({0: W}).on_device(donate=donate), (normal(3, 3, 4), normal(3, 4))
     found = tuple(map(callmodule.to_device, expected))
@@ -166,6 +168,7 @@ def test_a_decode_loop_with_a_growing_cache_compiles_once_for_each_bucket(donate
             assert_close(np.asarray(result), wanted)
         assert ("donated" in repr(old[0])) == bool(donate)
     assert model.stats.compiles == len([4, 8, 16, 32])
+    assert copies == [(4, 5, 4), (4, 4), (4, 9, 4), (4, 17, 4), (4, 33, 4)], "only a new bucket takes a copy"
 
 
 def test_a_padded_device_array_is_its_true_self_everywhere():
@@ -211,15 +214,7 @@ def test_constraints_hold_for_the_true_sizes_with_the_same_messages():
     assert padded.stats.compiles == 1
 
 
-@pytest.mark.parametrize("function", [jnp.mean, jnp.max, jnp.argmin, jnp.sort, lambda x: x[:, -1], jnp.ravel])
-def test_a_wrong_vouch_does_no_harm_where_masking_succeeds(function):
-    model = model_of(function, "b, s", buckets={"b": [4], "s": [8]}, padding={0: 0})
-    for x in (-abs(normal(2, 3)), abs(normal(3, 7))):
-        assert_close(model(x), function(x))
-    assert model.stats.compiles == 1
-
-
-def test_a_dimension_that_cannot_be_masked_stays_exact_or_is_vouched_for_beside_one_that_can(tmp_path):
+def test_a_dimension_that_cannot_be_masked_stays_exact_beside_one_that_can(tmp_path):
     def function(x):
         return (x - x.mean(0)).sum(1), jax.lax.approx_max_k(x, 1)[0]
 
@@ -228,10 +223,36 @@ def test_a_dimension_that_cannot_be_masked_stays_exact_or_is_vouched_for_beside_
     assert "b: can be padded" in report and "s: stays exact: @ApproxTopK works along the axis" in report
     with pytest.warns(UserWarning, match="s is not padded.*@ApproxTopK"):
         exact = callmodule.load(data, buckets={"b": [4], "s": [8]})
-    vouched = callmodule.load(data, buckets={"b": [4], "s": [8]}, padding={0: 0})
-    for model, shape in itertools.product((exact, vouched), ((2, 3), (3, 3), (3, 6))):
-        for result, expected in zip(model(abs(normal(*shape))), function(abs(normal(*shape))), strict=True):
+    for shape in ((2, 3), (3, 3), (3, 6)):
+        for result, expected in zip(exact(-abs(normal(*shape))), function(-abs(normal(*shape))), strict=True):
             assert_close(result, expected)
-    assert shapes_in_memory(exact) == [(4, 3), (4, 6)] and (4, 8) in shapes_in_memory(vouched)
-    with refused("padding the dimension s changes the results"):
-        vouched(-abs(normal(3, 6)))
+    assert shapes_in_memory(exact) == [(4, 3), (4, 6)]
+
+
+APPEND = b"""func.func @main(%new: tensor<?x?xf32>, %cache: tensor<?x?xf32>) -> (tensor<?x?xf32>, tensor<?xf32>) {
+  %all = stablehlo.concatenate %cache, %new, dim = 1 : (tensor<?x?xf32>, tensor<?x?xf32>) -> tensor<?x?xf32>
+  %zero = stablehlo.constant dense<0.0> : tensor<f32>
+  %sum = stablehlo.reduce(%all init: %zero) applies stablehlo.add across dimensions = [1]
+    : (tensor<?x?xf32>, tensor<f32>) -> tensor<?xf32>
+  return %all, %sum : tensor<?x?xf32>, tensor<?xf32>
+}"""
+
+
+def test_an_empty_input_leaves_the_other_sizes_padded():
+    model = callmodule.load(APPEND, buckets="auto")
+    for past, rows, size in itertools.product((3, 0), (3, 4), (5, 6, 8)):
+        whole = normal(rows, past + size)
+        with poisoned():
+            joined, sums = model(whole[:, past:], whole[:, :past])
+        np.testing.assert_array_equal(joined, whole)
+        assert_close(sums, whole.sum(1))
+    assert model.stats.compiles == 2
+    with refused("for arguments"):
+        model(normal(3, 5), normal(2, 0))
+
+
+def test_unnamed_sizes_that_must_be_equal_are_one_dimension_whose_rows_merge():
+    calls = [[normal(rows, size), normal(rows, past)] for rows, size, past in ((1, 5, 3), (3, 8, 4))]
+    for (new, cache), (joined, sums) in zip(calls, merged(callmodule.load(APPEND, buckets="auto"), calls), strict=True):
+        np.testing.assert_array_equal(joined, np.hstack([cache, new]))
+        assert_close(sums, joined.sum(1))

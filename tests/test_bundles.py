@@ -389,7 +389,8 @@ def test_the_manuals_container_never_compiles(tmp_path):
 @pytest.mark.filterwarnings("ignore:the executables of")
 def test_version_1_opens(tmp_path):
     table, matrix = np.sin(np.arange(512.0)).reshape(16, 32), np.cos(np.arange(1024.0)).reshape(32, 32)
-    x, model = normal(2, 3, 16), callmodule.load(DATA / "v1.bundle")
+    with pytest.warns(UserWarning, match="A vouch for padding is gone"):
+        x, model = normal(2, 3, 16), callmodule.load(DATA / "v1.bundle")
     model.save(tmp_path / "again")
     for each in (model, callmodule.load(tmp_path / "again")):
         assert [str(spec) for spec in each.inputs] == ["arg1: float32[b,s,16]"]
@@ -401,3 +402,19 @@ def test_version_1_opens(tmp_path):
     report = report_of(DATA / "v1.bundle")
     assert (report["buckets"], report["strict_numerics"]) == ({"b": [2], "s": "auto"}, True)
     assert report["targets"][0]["executables"][0]["sizes"] == {"b": 2, "s": 4}
+
+
+@pytest.mark.parametrize("bound", ["count", "bytes"])
+def test_what_was_warmed_up_is_saved_whichever_bound_is_reached(bound, tmp_path, monkeypatch):
+    if bound == "bytes":
+        monkeypatch.setattr("callmodule._runtime.stores.memory_cache.PROCESS_BYTES", 1)
+    model = callmodule.load(exported(jax.numpy.sin, "b"), cache_dir=False, max_executables=2 if bound == "count" else 9)
+    model.warmup(b=[1, 2])
+    model.warmup(b=[3, 4])
+    for size in (5, 6, 1):
+        model(normal(size))
+    assert model.stats.compiles == 6
+    model.save(tmp_path / "bundle")
+    shipped = callmodule.load(tmp_path / "bundle", compile_on_call=False, cache_dir=False)
+    for size in (1, 2, 3, 4):
+        assert_close(shipped(normal(size)), np.sin(normal(size)))

@@ -15,7 +15,7 @@ from weighted_layers import LAYERS, layer_and_input
 import callmodule
 from callmodule._api import loading
 from callmodule._compiler import cuda_tuning
-from callmodule._runtime.batching import ahead
+from callmodule._runtime.dispatch import ahead
 from callmodule.testing import ExportFailure, check_export
 
 H100 = ROOT.parent / "shared" / "h100.txtpb"

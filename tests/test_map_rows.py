@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from callmodule._compiler.passes.mapping.map_rows import MapRows
 from helpers import assert_close, normal, run_in_plain_jaxlib
 from jax import lax
 
 from callmodule import _ir as ir
 from callmodule._compiler.passes.inline_calls import InlineCalls
-from callmodule._compiler.passes.mapping.map_rows import MapRows
 from callmodule._ir import parsing
 
 ROWS, POISONED = 4, 1
@@ -37,7 +37,10 @@ def mapped_text(module, positions, count=ROWS):
 
 
 def module_of(function, arguments):
-    return jax.export.export(jax.jit(function, keep_unused=True))(*arguments).mlir_module_serialized
+    allowed = [jax.export.DisabledSafetyCheck.custom_call("ours")]
+    return jax.export.export(jax.jit(function, keep_unused=True), disabled_checks=allowed)(
+        *arguments
+    ).mlir_module_serialized
 
 
 def check(function, arrays, positions):
@@ -169,6 +172,7 @@ CASES = {
     "counted loop": (counted_loop, [floats(5, 3), floats(3, 3)], [0]),
     "nested loops": (nested_loops, [np.int32([3, -5, 0, 9])], [0]),
     **{f"branch {n}": (branches, [MATRIX, floats(3, 4, seed=1), np.int32([n] * ROWS)], [0]) for n in (0, 1)},
+    "chosen branches": (branches, [MATRIX, floats(3, 4, seed=1), np.int32([2, -1, 0, 1])], [0, 2]),
     "nothing mapped": (jnp.sin, [MATRIX], []),
 }
 for name, (function, *arrays) in IN_EVERY_WAY.items():
@@ -247,8 +251,8 @@ def test_ops_that_jax_does_not_export_for_the_cpu():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (jnp.linalg.cholesky, "@lapack_spotrf_ffi cannot be mapped over rows: there is no rule"),
-        (lambda x: lax.cond(x[0, 0] > 0, jnp.sin, jnp.cos, x), "stablehlo.case .* different branches"),
+        (lambda x: jax.ffi.ffi_call("ours", x)(x), "@ours cannot be mapped over rows: there is no rule"),
+        (lambda x: lax.cond(x[0, 0] > 0, jnp.linalg.svdvals, jnp.diag, x), "stablehlo.case .* may not end"),
     ],
 )
 def test_refusals(function, message):

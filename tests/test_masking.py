@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import programs
 import pytest
-from helpers import assert_close, exported, model_of, normal
+from helpers import assert_close, exported, model_of, normal, poisoned
 from jax import lax
 
 import callmodule
@@ -25,14 +25,16 @@ STAY_EXACT = {"kernel-gradient"}
 def is_padded(program, shortfalls, poison):
     """Whether one executable ran all the calls, whose sizes are so far below the bucket. A wrong result fails."""
     data = exported(program.function, *program.shapes, constraints=program.constraints)
-    obstacles = callmodule.load(data)._runner.engine.masking.obstacles
+    obstacles = callmodule.load(data)._runner.engine.masking().obstacles
     tops = {name: max(BUCKETS[name], least + 1) for name, least in program.minimums.items()}
     buckets = {name: [top] for name, top in tops.items() if name not in obstacles}
-    model = callmodule.load(data, buckets=buckets, padding=dict(enumerate(poison)))
+    model = callmodule.load(data, buckets=buckets)
     for shortfall in shortfalls:
         less = dict(zip(BUCKETS, shortfall, strict=True))
         arguments = program.arguments({n: max(top - less[n], program.minimums[n]) for n, top in tops.items()})
-        for result, expected in zip(model(*arguments), jax.jit(program.function)(*arguments), strict=True):
+        with poisoned(*poison):
+            results = model(*arguments)
+        for result, expected in zip(results, jax.jit(program.function)(*arguments), strict=True):
             assert_close(result, expected, 1e-3)
     return model.stats.compiles == 1
 
@@ -55,11 +57,13 @@ def test_generated_programs():
 
 def sweep(function, dtype="float32", poison=np.nan, values=normal, least=1):
     """Every size of a vector in a bucket, on one executable."""
-    options = {"constraints": [f"s >= {least}", "s <= 7"], "buckets": {"s": [7]}, "padding": {0: poison}}
+    options = {"constraints": [f"s >= {least}", "s <= 7"], "buckets": {"s": [7]}}
     model = model_of(function, ("s", dtype), **options)
     for size in range(least, 8):
         x = np.asarray(values(size)).astype(dtype)
-        for result, expected in zip(model.call_flat(x), jax.tree.leaves(jax.jit(function)(x)), strict=True):
+        with poisoned(poison, poison):
+            results = model.call_flat(x)
+        for result, expected in zip(results, jax.tree.leaves(jax.jit(function)(x)), strict=True):
             assert_close(result.astype(complex), np.asarray(expected).astype(complex))
     assert model.stats.compiles == 1
 
@@ -118,7 +122,7 @@ def test_real_values_that_sort_last_still_come_before_the_padding():
 )
 def test_what_cannot_be_masked_is_named_and_stays_exact(function, obstacle):
     model = model_of(function, "s", buckets="auto")
-    assert obstacle in model._runner.engine.masking.obstacles["s"]
+    assert obstacle in model._runner.engine.masking().obstacles["s"]
     assert_close(model(normal(5)), function(normal(5)))
 
 
@@ -165,9 +169,11 @@ UNNAMED = b"""func.func @main(%x: tensor<?x?xf32>, %y: tensor<?xf32>) -> tensor<
 
 
 def test_unnamed_sizes_are_masked_each_for_itself_and_a_true_size_of_1_expands():
-    model = callmodule.load(UNNAMED, buckets={"?": [6]}, padding={0: np.nan, 1: np.nan})
+    model = callmodule.load(UNNAMED, buckets={"?": [6]})
     for rows, columns, count in ((2, 5, 5), (3, 4, 1), (6, 1, 1)):
-        assert_close(model(normal(rows, columns), normal(count)), (normal(rows, columns) * normal(count)).sum())
+        with poisoned():
+            result = model(normal(rows, columns), normal(count))
+        assert_close(result, (normal(rows, columns) * normal(count)).sum())
     assert model.stats.compiles == 1
     with pytest.raises(callmodule.CallModuleError):
         model(normal(2, 5), normal(3))

@@ -1,14 +1,11 @@
-"""Merging calls of different lengths, without a server."""
+"""Merging calls, without a server."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close, model_of, normal, refused
+from helpers import assert_close, merged, model_of, normal
 from jax import lax
-
-from callmodule._runtime.batching.merging import Merger
-from callmodule._runtime.batching.padding import Call
 
 KERNEL = normal(3, 4, 4)
 FUNCTIONS = {
@@ -17,39 +14,42 @@ FUNCTIONS = {
     "strides": lambda x: lax.conv_general_dilated(x, KERNEL, (2,), "SAME", dimension_numbers=("NWC", "WIO", "NWC")),
     "scan": lambda x: lax.scan(lambda h, step: (jnp.tanh(h + step),) * 2, 0 * x[:, 0], x.swapaxes(0, 1)),
     "folded": lambda x: jnp.sort(x, 1).reshape(-1, 2),
+    "LAPACK": lambda x: jnp.linalg.solve(square := x.mT @ x / x.shape[1] + jnp.eye(4), jnp.linalg.cholesky(square)),
+    "approximate top": lambda x: lax.approx_max_k(jnp.nan_to_num(x).mean(1), 2),
+    "a branch on the length": lambda x: lax.cond(jnp.asarray(x.shape[1]) > 6, jnp.sin, jnp.cos, x),
 }
 
 
-def merger_and_calls(function, arrays):
-    buckets = model_of(function, "b, s, 4", buckets="auto", padding={0: np.nan})._runner.mode.buckets
-    return (
-        Merger(buckets),
-        buckets.engine,
-        [Call(buckets.planner.plan(buckets.engine.request([x])), [x]) for x in arrays],
-    )
-
-
-def check(function, merger, engine, calls):
-    (group,) = {merger.group_of(call.plan) for call in calls}
-    request = merger.request_for(group, sum(len(call.arguments[0]) for call in calls))
-    for call, results in zip(calls, merger.run(engine.executable(request), calls), strict=True):
-        for result, expected in zip(results, jax.tree.leaves(function(*call.arguments)), strict=True):
+def check(function, calls, *shapes):
+    for arguments, results in zip(calls, merged(model_of(function, *shapes, buckets="auto"), calls), strict=True):
+        for result, expected in zip(results, jax.tree.leaves(jax.jit(function)(*arguments)), strict=True):
             assert_close(result, expected)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_each_row_has_its_own_length_and_sees_no_other(name):
     arrays = [normal(1, 5, 4), np.full((1, 8, 4), np.nan, np.float32), normal(3, 6, 4), normal(2, 7, 4)]
-    check(FUNCTIONS[name], *merger_and_calls(FUNCTIONS[name], arrays))
+    check(FUNCTIONS[name], [[x] for x in arrays], "b, s, 4")
 
 
-def test_equal_lengths_merge_if_rows_cannot_have_their_own():
-    def function(x):
-        return jnp.linalg.cholesky(x.mT @ x / x.shape[1] + jnp.eye(4))
+def halved(x):
+    return lax.while_loop(lambda y: ~(abs(y).max() < 0.1), lambda y: y / 2, x)
 
-    merger, engine, calls = merger_and_calls(function, [normal(3, 5, 4), normal(4, 5, 4), normal(1, 6, 4)])
-    with refused("cannot be mapped over rows") as error:
-        engine.executable(merger.request_for(merger.group_of(calls[0].plan), 8))
-    merger.stop_stacking(error.value)
-    assert merger.group_of(calls[0].plan) != merger.group_of(calls[2].plan)
-    check(function, merger, engine, calls[:2])
+
+WHOLE = {
+    "rows that mix": (lambda x, w: (x - x.mean(0)) @ w / x.shape[0], "b, 4"),
+    "an input with no rows": (lambda x, w: x @ w, "b, 4"),
+    "fixed shapes": (lambda x, w: (jnp.linalg.inv(w + 9 * jnp.eye(4)), x.sum()), "3, 4"),
+    "a size that stays exact": (lambda x, w: lax.approx_max_k(jnp.nan_to_num(x @ w), 1, 0), "b, 4"),
+    "a loop in a branch": (lambda x, w: lax.cond(jnp.isnan(x).any(), lambda x: x @ w, halved, x), "b, 4"),
+    "three branches": (lambda x, w: lax.switch((w[0, 0] * 3).astype(int), [jnp.sin, halved, jnp.cos], w), "3, 4"),
+}
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_calls_whose_rows_cannot_be_merged_are_stacked_whole(name):
+    function, shape = WHOLE[name]
+    varies = shape.startswith("b") and "exact" not in name
+    calls = [[normal(3 + seed % 2 * varies, 4, seed=seed), normal(4, 4, seed=seed)] for seed in range(7)]
+    calls[2][0][1, 1] = np.nan
+    check(function, calls, shape, "4, 4")

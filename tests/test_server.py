@@ -138,25 +138,28 @@ def test_other_limits_and_routes(server):
 
 
 @pytest.mark.parametrize(
-    ("model", "reference", "is_merged"),
+    ("model", "reference"),
     [
-        ("slow", lambda x, _: x @ W, True),
-        ("centered", lambda x, _: x @ W - x.mean(0), False),
-        ("scaled", lambda x, gain: x @ W * gain, False),
+        ("slow", lambda x, _: x @ W),
+        ("centered", lambda x, _: x @ W - x.mean(0)),
+        ("scaled", lambda x, gain: x @ W * gain),
     ],
 )
-def test_only_proved_models_merge_and_a_bad_request_fails_alone(server, model, reference, is_merged):
+def test_requests_are_merged_and_a_bad_one_fails_alone(server, model, reference):
     def client(seed):
         x, gain = normal(1 + (seed % 5 == 0), 3 if seed % 7 == 0 else 4, seed=seed), np.float32(seed)
         result = server.infer(model, x, *[gain] * (model == "scaled"))
         return result[0] == 400 if seed % 7 == 0 else np.allclose(result, reference(x, gain), atol=1e-3)
 
-    with ThreadPoolExecutor(12) as pool:
-        assert all(pool.map(client, range(48)))
-    assert (server.metric("batch_requests_sum", model) > server.metric("batch_requests_count", model)) == is_merged
+    def is_merged():
+        with ThreadPoolExecutor(12) as pool:
+            assert all(pool.map(client, range(48)))
+        return server.metric("batch_requests_sum", model) > server.metric("batch_requests_count", model)
+
+    server.until(is_merged)
 
 
-def test_lengths_are_padded_and_merged_with_no_vouch(tmp_path):
+def test_lengths_are_padded_and_merged(tmp_path):
     def client(seed):
         x = normal(1 + (seed % 5 == 0), 5 + seed % 4, 4, seed=seed) * np.float32(np.nan if seed % 7 == 0 else 1)
         with triton.InferenceServerClient(server.address) as connection:
@@ -170,17 +173,24 @@ def test_lengths_are_padded_and_merged_with_no_vouch(tmp_path):
         assert server.metric("batch_requests_sum", "m") > server.metric("batch_requests_count", "m")
 
 
-def test_vouched_lengths_share_a_compile(tmp_path):
-    model = exported(
-        lambda x, mask: (x * mask).sum(1) / jax.lax.approx_max_k(mask.cumsum(1), 1)[0][:, 0], "b, s", "b, s"
-    )
-    with serving(
-        tmp_path, {"m": model}, "--bucket", "s=8", "--pad", "arg0=0", "--pad", "arg1=0", "--max-compiles", 0
-    ) as server:
-        for length in (1, 3, 8):
-            assert_close(server.infer("m", normal(1, length), np.ones((1, length))), normal(1, length).mean(1))
-        status, message = server.infer("m", normal(1, 9), normal(1, 9))
-        assert status == 503 and "0 compiles" in message
+def test_a_loop_that_never_ends_does_not_hold_up_those_it_was_merged_with(tmp_path):
+    model = exported(lambda x: jax.lax.while_loop(lambda y: y.sum() != 0, lambda y: y - 1, x) + x, "b, 1")
+    with serving(tmp_path, {"m": model}, "--warmup", "b=2", "--timeout", 5) as server, ThreadPoolExecutor(4) as pool:
+        # These two take both places until they are overdue, so that the next two wait together.
+        endless = [pool.submit(server.infer, "m", [[np.nan]] * 2) for _ in range(2)]
+        server.until(lambda: server.metric("requests_in_flight", "m") == 2)
+        bad, good = (pool.submit(server.infer, "m", [[number]]) for number in (np.nan, 3))
+        assert good.result().tolist() == [[3]]
+        assert [each.result()[0] for each in (*endless, bad)] == [504] * 3
+
+
+def test_a_vouch_in_stored_settings_is_reported_and_not_used(tmp_path):
+    (tmp_path / "m" / "1").mkdir(parents=True)
+    (tmp_path / "m" / "1" / "model").write_bytes(exported(lambda x: jax.lax.approx_max_k(x, 1)[0], "s"))
+    (tmp_path / "m" / "callmodule.toml").write_text("format = 1\nbuckets = {s = [8]}\npadding = {arg0 = 0}")
+    with serving(tmp_path, {"m": None}) as server:
+        assert server.infer("m", [-3, -2, -4]).tolist() == [-2]
+        server.logged("A vouch for padding is gone")
 
 
 def test_token_queue_and_sigterm(tmp_path):

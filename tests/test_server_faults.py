@@ -130,7 +130,7 @@ def server(tmp_path_factory):
         "m": exported(lambda x: jnp.stack([jnp.nansum(x), jnp.isnan(x).sum()]), "n, 1"),
         "huge": exported(lambda x: jnp.sort(x[:, None] * x, stable=False)[:, 0], "n"),
     }
-    flags = ["--max-queue", 8, "--warmup", "nn=4", "--bucket", "bb=2", "--pad", "arg7=0", "--bucket", "n=auto"]
+    flags = ["--max-queue", 8, "--warmup", "nn=4", "--bucket", "bb=2", "--bucket", "n=auto"]
     with serving(tmp_path_factory.mktemp("models"), models, *flags) as running:
         yield running
 
@@ -175,8 +175,8 @@ def test_our_own_failures_are_500_and_logged(server):
 
 
 def test_misspelt_names_are_reported(server):
-    server.logged("--pad")
-    assert re.findall(r"Warning: (\S+ \S+) is ignored", server.log) == ["--warmup nn", "--bucket bb", "--pad arg7"]
+    server.logged("--bucket")
+    assert re.findall(r"Warning: (\S+ \S+) is ignored", server.log) == ["--warmup nn", "--bucket bb"]
 
 
 def test_no_compiles_still_serves_what_the_disk_has(tmp_path):

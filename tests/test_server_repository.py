@@ -45,7 +45,7 @@ def test_settings_of_the_first_format_as_windows_saves_them(tmp_path):
     found = config.read(tmp_path, tmp_path / "2", ModelSettings(load={"precision": "int8", "version": 9}, max_batch=3))
     assert found.load == {"signature": "decode", "precision": "bfloat16", "strict_numerics": True, "version": 9}
     assert found.weights == (tmp_path / "shared.safetensors", tmp_path / "2" / "own.npz")
-    assert (found.devices, found.warmup, found.padding) == (["cuda:0", "cpu"], [{"b": 1, "s": 16}], {"arg0.mask": 0})
+    assert (found.devices, found.warmup) == (["cuda:0", "cpu"], [{"b": 1, "s": 16}])
     assert (found.buckets, found.state) == ({"s": [16, 64], "b": "auto"}, {"arg1.cache": "result1"})
     assert (found.timeout, found.max_compiles, found.max_batch) == (2.5, 0, 3)
 

@@ -88,7 +88,7 @@ def test_a_linear_resize_is_padded():
 def test_what_cannot_be_pinned_stays_exact(function):
     data, x = exported(function, "n"), np.ones(41, np.float32)
     model = callmodule.load(data, buckets="auto")
-    assert "could be rounded differently" in model._runner.engine.masking.obstacles["n"]
+    assert "could be rounded differently" in model._runner.engine.masking().obstacles["n"]
     np.testing.assert_array_equal(model(x), callmodule.load(data)(x))
 
 

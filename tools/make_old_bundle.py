@@ -29,7 +29,7 @@ if __name__ == "__main__":
     jax.config.update("jax_traceback_in_locations_limit", 0)  # Keeps this machine's paths out of the file.
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, s, 16", constraints=["s <= 100"]), np.float32)
     exported = jax.export.export(jax.jit(function), platforms=["cpu", "tpu"])({"matrix": MATRIX}, x, np.float32(1))
-    options = {"buckets": {"b": [2], "s": "auto"}, "padding": {"arg1": 0}, "strict_numerics": True, "cache_dir": False}
+    options = {"buckets": {"b": [2], "s": "auto"}, "strict_numerics": True, "cache_dir": False}
     model = callmodule.load(exported.serialize(vjp_order=1), weights={"matrix": MATRIX}, **options).bind({"arg2": 3})
     model.warmup(s=4)
     model.save(path)

@@ -17,7 +17,7 @@ from callmodule._formats.bundles.reading import Bundle
 from callmodule._ir import parsing
 from callmodule._runtime import devices, kernels, rehearsal
 from callmodule._runtime.artifact import Artifact
-from callmodule._runtime.batching.choosing import Dimensions
+from callmodule._runtime.dispatch import choosing
 from callmodule._runtime.stores import shipped
 from callmodule._xla import mlir
 from callmodule._xla.client import Devices
@@ -119,16 +119,14 @@ def _is_about_this_machine(origin: Origin, found: dict[str, Any]) -> bool:
 
 def _describe_module(artifact: Artifact, platform: str, found: dict[str, Any]) -> Prepared:
     with parsing.opened_export(export := artifact.read()) as module:
-        prepared, lifted = pipeline.prepare(module, export, platform, LiftWeights(precompute=False))
+        prepared, lifted = pipeline.prepare(module, export, platform, LiftWeights(precompute=False), may_be_padded=True)
         small = [op.result.type for op in ir.walk(parsing.parse(prepared.module), ir.CONSTANT) if not ir.is_splat(op)]
         sizes = [(tuple(type_.shape), dtypes.find(str(type_.element_type))) for type_ in small]
         sizes += [(array.shape, array.dtype) for array in lifted.constants]
-    description = artifact.description
-    verdicts = pipeline.row_verdicts(prepared, description)
-    dimensions = Dimensions(description.signature.inputs, verdicts, pipeline.masking(prepared, description))
-    for name, verdict in verdicts.items():
-        found["dimensions"][name] = {"rows_independent": verdict.is_proved, "obstacle": verdict.obstacle or None}
-        obstacle = dimensions.obstacle(name)
+    masking = pipeline.masking(prepared, artifact.description)
+    for name, obstacle in choosing.reasons(masking, masking.mixing).items():
+        found["dimensions"][name] = {"rows_independent": not obstacle, "obstacle": obstacle or None}
+    for name, obstacle in choosing.reasons(masking, masking.obstacles).items():
         found["padding"][name] = {"can_be_padded": not obstacle, "obstacle": obstacle or None}
     found["constraints"], found["kernels"] = list(prepared.constraints), kernels.needed(prepared.kernels)
     found["weight_bytes"] = sum(math.prod(shape) * dtype.itemsize for shape, dtype in sizes if dtype is not None)

@@ -10,19 +10,19 @@ from typing import Any
 from callmodule._api.model import Model, runner_of
 from callmodule._core.convention import CHECKS, Convention, known_checks, platform_names
 from callmodule._core.program import PRECISIONS, Cluster, ReadOptions, Tuning
-from callmodule._core.signature import by_position
 from callmodule._core.weights import Weight
 from callmodule._formats.source import Source, SourceLike
 from callmodule._runtime import arrays, binding, devices
 from callmodule._runtime.arguments import as_array
 from callmodule._runtime.arrays import DeviceArray
 from callmodule._runtime.artifact import Artifact
+from callmodule._runtime.compiles import Limit
 from callmodule._runtime.engine import Engine
 from callmodule._runtime.runner import Mode, Runner
 from callmodule._runtime.stores.disk_cache import CacheDir, DiskCache
-from callmodule._runtime.stores.memory_cache import DEFAULT_COUNT
+from callmodule._runtime.stores.memory_cache import DEFAULT_COUNT, Family
 from callmodule._xla import client, kernels
-from callmodule.errors import CallModuleError, listed
+from callmodule.errors import NO_VOUCH, CallModuleError, listed
 
 _FAST_PRECISION = {
     "bfloat16": ("avx512_bf16", "amx_bf16", "bf16"),
@@ -41,7 +41,6 @@ def load(
     signature: str | None = None,
     device: str | None = None,
     buckets: str | Mapping[str, Sequence[int] | str] | None = None,
-    padding: Mapping[Any, Any] | None = None,
     cluster: Cluster | None = None,
     cache_dir: CacheDir = None,
     max_executables: int = DEFAULT_COUNT,
@@ -60,8 +59,6 @@ def load(
         device: "cpu", "cuda", "cuda:1", "rocm" or "tpu". By default, the best one that the model lists.
         buckets: "auto", or sizes such as `{"b": [1, 8, 64]}`, that calls are padded up to, to save compiles.
             The padding is masked, so the results stay the same.
-        padding: the value to pad each input with, by name or index. Giving it vouches for a dimension that cannot be
-            masked.
         cluster: the processes that run a sharded model together.
         cache_dir: the disk cache's folder, or False for none. By default `CALLMODULE_CACHE_DIR`, or the user's.
         max_executables: for how many sets of shapes the model stays compiled in memory.
@@ -76,24 +73,24 @@ def load(
         raise CallModuleError(f"max_executables must be 1 or more, not {max_executables!r}")
     tuning = tuning_options(precision, strict_numerics)
     artifact = Artifact(Source(source), options, DiskCache(cache_dir))
-    runner = start(artifact, device, tuning, weights, max_executables, cluster, compile_on_call)
-    return Model(_padded(runner, buckets, padding))
+    runner = start(artifact, device, tuning, weights, max_executables, cluster, None if compile_on_call else Limit(0))
+    return Model(_padded(runner, buckets))
 
 
-def _padded(runner: Runner, buckets: object, padding: Mapping[Any, Any] | None) -> Runner:
+def _padded(runner: Runner, option: object) -> Runner:
     """A bundle's buckets are the default."""
-    bundle = runner.engine.artifact.source.bundle
-    saved = bundle.manifest if bundle and bundle.manifest.buckets and buckets is None else None
-    if not saved and padding is None and (buckets is None or (isinstance(buckets, Mapping) and not buckets)):
+    if (bundle := runner.engine.artifact.source.bundle) is not None:
+        if bundle.manifest.padding:
+            warnings.warn(
+                f"the bundle's padding for {listed(bundle.manifest.padding)} is not used. {NO_VOUCH}", stacklevel=3
+            )
+        if option is None:
+            return runner.with_mode(buckets=bundle.manifest.buckets)
+    if option is None or (isinstance(option, Mapping) and not option):
         return runner
-    from callmodule._runtime.batching.buckets import Buckets
+    from callmodule._runtime.dispatch import choosing
 
-    given = {runner.inputs[at].name: value for at, value in by_position(runner.inputs, padding or {}).items()}
-    if saved:
-        chosen = Buckets.from_saved(runner.engine, saved.buckets, {**saved.padding, **given})
-    else:
-        chosen = Buckets.from_options(runner.engine, buckets, given)
-    return Runner(runner.engine, runner.mode._replace(buckets=chosen.around(runner.mode.bound)))
+    return runner.with_mode(buckets=choosing.choose(runner.engine.masking(), option))
 
 
 def load_runner(source: SourceLike, **options: Any) -> Runner:
@@ -106,7 +103,7 @@ def for_gpu_target(
 ) -> Runner:
     """A runner that can be compiled and saved, but not called."""
     artifact = Artifact(Source(source), read_options(**read), DiskCache(None))
-    return _padded(start(artifact, device, tuning_options(**tuning), weights, gpu_target=gpu_target), None, None)
+    return _padded(start(artifact, device, tuning_options(**tuning), weights, gpu_target=gpu_target), None)
 
 
 def start(
@@ -116,7 +113,7 @@ def start(
     weights: object = None,
     max_executables: int = DEFAULT_COUNT,
     cluster: Cluster | None = None,
-    may_compile: bool = True,
+    limit: Limit | None = None,
     gpu_target: Path | None = None,
 ) -> Runner:
     """A runner with no buckets, and with the inputs that a bundle or `weights` has."""
@@ -131,15 +128,15 @@ def start(
     if given and len(chosen.all) == 1 and (not artifact.targets or getattr(weights, "replace_code", False)):
         static = {spec.name for spec in description.signature.inputs if spec.is_static}
         artifact = artifact.baking({name: given.pop(name) for name in static.intersection(given)})
-    engine = Engine(artifact, chosen, max_executables, tuning)
+    engine = Engine(artifact, chosen, max_executables, tuning, Family(limit))
     if weights is not None:
         engine.weights.resident()  # The caller may overwrite the files next.
-    if may_compile and chosen.can_run and engine.misfit:
+    if engine.compiles_on_call and chosen.can_run and engine.misfit:
         warnings.warn(f"{engine.misfit}. It is compiled again here", stacklevel=3)
     if tuning.precision is not None and (caveat := _precision_caveat(engine, tuning.precision)):
         warnings.warn(f"the precision {tuning.precision} {caveat}", stacklevel=3)
     passed = {name: artifact.weights.keep(weight) for name, weight in {**artifact.bound, **given}.items()}
-    return binding.passing(Runner(engine, Mode(may_compile)), passed)
+    return binding.passing(Runner(engine, Mode()), passed)
 
 
 def weights_for(artifact: Artifact, weights: object) -> dict[str, Weight]:

@@ -12,7 +12,7 @@ from callmodule._api.loading import for_gpu_target, load_runner
 from callmodule._cli import options, output
 from callmodule._formats.bundles.manifest import Target
 from callmodule._runtime import bundling
-from callmodule._runtime.batching import ahead
+from callmodule._runtime.dispatch import ahead
 
 
 def _size_lists(context: click.Context, parameter: click.Parameter, given: Sequence[str]) -> dict[str, list[int]]:

@@ -1,5 +1,4 @@
 import dataclasses
-import json
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -46,14 +45,6 @@ def _limit(name: str, least: int | None, text: str) -> Callable[[options.Command
     metavar="s=16,32",
     callback=options.pairs(_sizes, "NAME=SIZE,..."),
     help="Pad a dimension to these sizes.",
-)
-@click.option(
-    "--pad",
-    "padding",
-    multiple=True,
-    metavar="INPUT=0",
-    callback=options.pairs(json.loads, "INPUT=NUMBER"),
-    help="An input's padding, to vouch for a dimension that cannot be masked.",
 )
 @_limit("max-batch", 1, "Rows in a merged call.")
 @_limit("max-body", 1, "Bytes in a request, also once decompressed.")

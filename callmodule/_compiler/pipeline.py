@@ -40,9 +40,8 @@ from callmodule._core.program import (
     Prepared,
     Request,
     Tuning,
-    Verdict,
 )
-from callmodule._core.signature import ArrayType, Shape, Spec, solve, with_every_size_named
+from callmodule._core.signature import ArrayType, Shape, Spec, solve
 from callmodule._ir import parsing
 from callmodule._xla import mlir
 from callmodule.errors import ArgumentError
@@ -171,7 +170,9 @@ def refine(module: ir.Module, request: Request) -> None:
         {Parameter("input", at): np.reshape(elements, request.shapes[at]) for at, elements in request.size_values},
     )
     types = [
-        ir.tensor_type(request.shapes[parameter.position], ir.dtype_of(type_)) if parameter.role == "input" else type_
+        ir.tensor_type(request.shapes[parameter.position], ir.dtype_of(type_))
+        if parameter.role == "input" and not request.masked
+        else type_
         for parameter, type_ in zip(ir.parameters(main), ir.body(main).arguments.types, strict=True)
     ]
     try:
@@ -192,25 +193,25 @@ def check_shapes(prepared: Prepared, description: Description, request: Request)
 
 
 def specialize(module: ir.Module, request: Request, specs: Sequence[Spec] = ()) -> None:
-    """Make a prepared module ready to compile. Only a masked request needs the `specs` of the inputs."""
+    """Make a prepared module ready to compile. Only a masked request needs the `specs` of its `Masking`."""
     if request.donated:
         roles, donated = ir.parameters(ir.main(module)), [Parameter("input", at) for at in request.donated]
         ResetBoundary(tuple(index for index, role in enumerate(roles) if role in donated)).run(module)
     if request.masked:
-        _mask(module, request, with_every_size_named(specs))
+        _mask(module, request, specs)
     refine(module, request)
     IfConversion(strict=True).run(module)
     if request.stacked:
-        from callmodule._compiler.passes.mapping.map_rows import MapRows
+        from callmodule._compiler.passes.map_rows import MapRows
 
         roles = ir.parameters(ir.main(module))
         MapRows(request.stacked, tuple(at for at, each in enumerate(roles) if each.role != "weight")).run(module)
 
 
 def _mask(module: ir.Module, request: Request, specs: Sequence[Spec]) -> None:
-    from callmodule._compiler.passes.masking.mask_padding import MaskPadding
+    from callmodule._compiler.passes.mask_padding import MaskPadding
 
-    sizes = solve(specs, request.shapes)
+    sizes = solve(specs, request.shapes, least=0)
     buckets = {name: sizes.pop(name) for name in request.masked}
     MaskPadding(tuple(f"[{','.join(map(str, spec.shape or ()))}]" for spec in specs), buckets, sizes).run(module)
 
@@ -229,15 +230,8 @@ def result_shapes(prepared: Prepared, request: Request) -> tuple[Shape, ...]:
         return tuple(result.shape for result in interface_of(module).results)
 
 
-def row_verdicts(prepared: Prepared, description: Description) -> dict[str, Verdict]:
-    from callmodule._compiler.analysis import rows
+def masking(prepared: Prepared, description: Description, specs: Sequence[Spec] = ()) -> Masking:
+    from callmodule._compiler.analysis import shapes
 
     with parsing.opened(prepared.module) as module:
-        return rows.verdicts(module, description, prepared)
-
-
-def masking(prepared: Prepared, description: Description) -> Masking:
-    from callmodule._compiler.analysis.shapes import following
-
-    with parsing.opened(prepared.module) as module:
-        return following.masking(module, description, prepared)
+        return shapes.masking(module, description, prepared, specs)

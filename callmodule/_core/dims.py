@@ -152,19 +152,19 @@ class Equation(NamedTuple):
     actual: int
 
 
-def solve(equations: Sequence[Equation]) -> dict[str, int]:
+def solve(equations: Sequence[Equation], least: int = 1) -> dict[str, int]:
     """The values of the variables that the equations decide. A contradiction is an error that names its place."""
     values: dict[str, int] = {}
     pending = list(equations)
     while pending:
-        stuck = [equation for equation in pending if not _settle(*equation, values)]
+        stuck = [equation for equation in pending if not _settle(*equation, values, least)]
         if len(stuck) == len(pending):
             break
         pending = stuck
     return values
 
 
-def _settle(place: str, dim: str, actual: int, values: dict[str, int]) -> bool:
+def _settle(place: str, dim: str, actual: int, values: dict[str, int], least: int) -> bool:
     """Check the equation, or solve it for its one unknown variable. False if neither can be done yet."""
     unknown = variables(dim) - values.keys()
     if not unknown:
@@ -178,7 +178,7 @@ def _settle(place: str, dim: str, actual: int, values: dict[str, int]) -> bool:
     if slope == 0:
         return False
     value, remainder = divmod(actual - offset, slope)
-    if remainder or value < 1:
-        raise ArgumentError(f"{place} is {actual}, which is not '{dim}' for any whole '{name}' >= 1")
+    if remainder or value < least:
+        raise ArgumentError(f"{place} is {actual}, which is not '{dim}' for any whole '{name}' >= {least}")
     values[name] = value
     return True

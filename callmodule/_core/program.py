@@ -5,7 +5,7 @@ from enum import StrEnum
 from typing import Any, Literal, NamedTuple
 
 from callmodule._core.convention import Convention, known_checks
-from callmodule._core.signature import ArrayType, Shape, Signature
+from callmodule._core.signature import ArrayType, Shape, Signature, Spec
 from callmodule._core.sizes import Constraint, Size
 from callmodule._core.weights import Weight
 from callmodule.errors import CallModuleError
@@ -166,26 +166,17 @@ class Interface(NamedTuple):
     """The results that may be smaller than their types. The last results are their true shapes."""
 
 
-class Verdict(NamedTuple):
-    """Whether the rows along one dimension variable are independent."""
-
-    obstacle: str
-    """What prevents the proof. Empty if nothing does."""
-    output_axes: tuple[int | None, ...]
-    """Where each output has its rows. None for one that does not depend on them."""
-
-    @property
-    def is_proved(self) -> bool:
-        return not self.obstacle
-
-
 class Masking(NamedTuple):
-    """Which variables can be padded and masked. Each size without a name is a variable of its own here."""
+    """Which variables can be padded and masked, and which have independent rows."""
 
+    inputs: tuple[Spec, ...]
+    """With a variable for every size. Unnamed sizes that must be equal share one."""
     obstacles: Mapping[str, str]
-    """For each variable that cannot, the op that prevents it."""
+    """For each variable that cannot be masked, the op that prevents it."""
+    mixing: Mapping[str, str]
+    """For each variable whose rows are not known to be independent, the op that prevents it."""
     conditions: tuple[Constraint, ...] = ()
-    """For sizes at which these hold, the module is valid and its assertions hold. Other sizes are never masked."""
+    """For sizes at which these hold, the module is valid and its assertions hold. Other sizes are never padded."""
     results: tuple[tuple[Size, ...], ...] | None = None
     """The shapes of the results. None if the module's shapes cannot be followed."""
     has_kernels: bool = False

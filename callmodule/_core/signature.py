@@ -157,7 +157,22 @@ def is_made_up(variable: str) -> bool:
     return bool(re.fullmatch(r"_\d+_\d+_", variable))
 
 
-def solve(specs: Sequence[Spec], shapes: Sequence[Shape]) -> dict[str, int]:
+def dimension_of(variable: str) -> str:
+    """The name that users know a variable by. `?` stands for all the unnamed sizes."""
+    return dims.UNKNOWN if is_made_up(variable) else variable
+
+
+def dimensions(specs: Sequence[Spec]) -> list[str]:
+    return variables(specs) + [dims.UNKNOWN] * any(dims.UNKNOWN in (spec.shape or ()) for spec in specs)
+
+
+def with_zeros(shape: Sequence[Dim], names: Collection[str]) -> tuple[Dim, ...]:
+    """The shape where these variables are 0."""
+    zeroed = (re.sub(r"\w+", lambda word: "0" if word[0] in names else word[0], str(dim)) for dim in shape)
+    return tuple(map(dims.read, zeroed))
+
+
+def solve(specs: Sequence[Spec], shapes: Sequence[Shape], least: int = 1) -> dict[str, int]:
     """The values that `shapes` give the dimension variables. Shapes that contradict each other are refused."""
     return dims.solve(
         [
@@ -165,7 +180,8 @@ def solve(specs: Sequence[Spec], shapes: Sequence[Shape]) -> dict[str, int]:
             for spec, shape in zip(specs, shapes, strict=True)
             for axis, dim in enumerate(spec.shape or ())
             if isinstance(dim, str) and dim != dims.UNKNOWN
-        ]
+        ],
+        least,
     )
 
 

@@ -124,6 +124,8 @@ def variable(name: str) -> Size:
 
 def applied(function: str, *operands: Size) -> Size:
     """A function of sizes. One that is not among FUNCTIONS is opaque: it equals itself, and cannot be evaluated."""
+    if function in ("max", "min") and operands[0] == operands[1]:
+        return operands[0]
     size = Size([((Factor(False, function, operands),), 1)])
     is_known = function in FUNCTIONS and all(operand.number is not None for operand in operands)
     return constant(size.evaluate({})) if is_known else size

@@ -54,7 +54,6 @@ _RECORDS: dict[str, Any] = {
         program.Request,
         program.SizeValue,
         program.Tuning,
-        program.Verdict,
     )
 }
 

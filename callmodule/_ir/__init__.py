@@ -76,6 +76,7 @@ from callmodule._ir.operations import (
     CONSTANT,
     CONTROL_FLOW,
     CUSTOM_CALL,
+    ELEMENTWISE,
     MANUAL,
     before,
     blocks,

@@ -46,6 +46,12 @@ def transpose(value: Value, order: Sequence[int]) -> Value:
     return _shaped("transpose", [value], [value.type.shape[axis] for axis in order], permutation=axes(order))
 
 
+def move_axis(value: Value, source: int, destination: int) -> Value:
+    order = [axis for axis in range(value.type.rank) if axis != source]
+    order.insert(destination, source)
+    return transpose(value, order)
+
+
 def broadcast(value: Value, along: Sequence[int], shape: Sequence[int]) -> Value:
     """`along` gives the result's axis for each of the value's."""
     return _shaped("broadcast_in_dim", [value], shape, broadcast_dimensions=axes(along))

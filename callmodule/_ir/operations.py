@@ -17,6 +17,15 @@ BRANCHES = ("stablehlo.case", "stablehlo.if")
 CONTROL_FLOW = (*BRANCHES, "stablehlo.while")
 """Their regions may use any value from outside. Others, such as a reduction's, may only use constants."""
 MANUAL = "sdy.manual_computation"
+ELEMENTWISE = {
+    *("abs", "add", "and", "atan2", "cbrt", "ceil", "clamp", "compare", "complex", "convert", "cosine", "divide"),
+    *("count_leading_zeros", "exponential", "exponential_minus_one", "floor", "imag", "is_finite", "log", "logistic"),
+    *("log_plus_one", "map", "maximum", "minimum", "multiply", "negate", "not", "or", "popcnt", "power", "real"),
+    *("reduce_precision", "remainder", "round_nearest_afz", "round_nearest_even", "rsqrt", "select", "shift_left"),
+    *("shift_right_arithmetic", "shift_right_logical", "sign", "sine", "sqrt", "subtract", "tan", "tanh", "xor"),
+    *("acos", "acosh", "asin", "asinh", "atan", "atanh", "bessel_i1e", "conj", "cosh", "digamma", "erf", "erf_inv"),
+    *("erfc", "is_inf", "is_neg_inf", "is_pos_inf", "lgamma", "next_after", "polygamma", "sinh", "square", "zeta"),
+}
 _EFFECTFUL = {
     f"stablehlo.{name}"
     for name in (

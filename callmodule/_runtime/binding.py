@@ -1,7 +1,9 @@
 """Fixing some of a model's inputs. Weights are baked into a new program, and anything else is passed in each call."""
 
+import contextlib
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +12,9 @@ from callmodule._core.log import log
 from callmodule._core.weights import Weight
 from callmodule._runtime.engine import Engine
 from callmodule._runtime.residents import resident
-from callmodule._runtime.runner import Runner
+from callmodule._runtime.runner import Mode, Runner, types_of
 from callmodule._runtime.stores import weight_store
-from callmodule.errors import ArgumentError, CallModuleError
+from callmodule.errors import ArgumentError, CallModuleError, NotCompiledError
 
 _WORTH_A_PROGRAM = 1 << 14
 """With no input of this many elements, a bound model keeps its parent's executables."""
@@ -25,9 +27,9 @@ def bind(runner: Runner, values: Mapping[Any, Any]) -> Runner:
         raise ArgumentError(f"bind takes a dict of inputs by name or index, not a {type(values).__name__}")
     given, specs = runner.conformed(values), runner.signature.inputs
     positions = _to_bake(runner, {at: math.prod(value.shape) for at, value in given.items()})
-    if positions and not runner.mode.may_compile:
+    if positions and not runner.engine.compiles_on_call:
         # It must go on finding what is compiled for its parent.
-        runner = Runner(runner.engine, runner.mode._replace(unbaked=(*runner.mode.unbaked, *positions)))
+        runner = _Unbaked(runner.engine, runner.mode._replace(unbaked=(*runner.mode.unbaked, *positions)))
     elif positions:
         keep = runner.engine.artifact.weights.keep
         try:
@@ -54,12 +56,27 @@ def _to_bake(runner: Runner, counts: Mapping[int, int]) -> list[int]:
     return positions
 
 
-def baked_twin(runner: Runner) -> Runner:
-    """What `bind` would have given if it could compile. An earlier process may have cached its executables."""
-    specs, mode = runner.signature.inputs, runner.mode
-    others = {at: value for at, value in mode.bound.items() if at not in mode.unbaked}
-    weights = {specs[at].name: mode.bound[at].as_weight() for at in mode.unbaked}
-    return _baked(Runner(runner.engine, mode._replace(bound=others, unbaked=())), weights)
+class _Unbaked(Runner):
+    """It cannot compile. So a call that its parent lacks goes to what `bind` would have given in a process that can."""
+
+    def __init__(self, engine: Engine, mode: Mode) -> None:
+        super().__init__(engine, mode)
+        self._lacking: set[Any] = set()
+
+    def run_conformed(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
+        if types_of(leaves) not in self._lacking:
+            with contextlib.suppress(NotCompiledError):
+                return super().run_conformed(leaves)
+        results = self._baked.run(leaves)
+        self._lacking.add(types_of(leaves))
+        return results
+
+    @functools.cached_property
+    def _baked(self) -> Runner:
+        specs, mode = self.signature.inputs, self.mode
+        others = {at: value for at, value in mode.bound.items() if at not in mode.unbaked}
+        weights = {specs[at].name: mode.bound[at].as_weight() for at in mode.unbaked}
+        return _baked(self.with_mode(bound=others, unbaked=()), weights)
 
 
 def _baked(runner: Runner, weights: Mapping[str, Weight]) -> Runner:
@@ -70,8 +87,7 @@ def _baked(runner: Runner, weights: Mapping[str, Weight]) -> Runner:
     moved = {at: places[spec.name] for at, spec in enumerate(old.signature.inputs) if spec.name in places}
     bound = {moved[at]: value for at, value in mode.bound.items()}
     donated = tuple(moved[at] for at in mode.donated if at in moved)
-    buckets = mode.buckets and mode.buckets.for_engine(engine).around(bound)
-    return Runner(engine, mode._replace(bound=bound, donated=donated, buckets=buckets))
+    return Runner(engine, mode._replace(bound=bound, donated=donated))
 
 
 def passing(runner: Runner, weights: Mapping[str, Weight]) -> Runner:
@@ -82,5 +98,4 @@ def passing(runner: Runner, weights: Mapping[str, Weight]) -> Runner:
     }
     bound = {**mode.bound, **added}
     donated = tuple(position for position in mode.donated if position not in bound)
-    buckets = mode.buckets.around(bound) if mode.buckets and added else mode.buckets
-    return Runner(runner.engine, mode._replace(bound=bound, donated=donated, buckets=buckets))
+    return runner.with_mode(bound=bound, donated=donated)

@@ -38,8 +38,8 @@ def compile_all(
 
 
 def save(runner: Runner, path: Path, compiled: dict[Request, StoredExecutable] | None = None) -> Manifest:
-    """With the executables in memory, those of the bundle that it came from, and `compiled`."""
-    engine, artifact, buckets = runner.engine, runner.engine.artifact, runner.mode.buckets
+    """With the executables that are in memory or were warmed up, those of its own bundle, and `compiled`."""
+    engine, artifact = runner.engine, runner.engine.artifact
     specs, bundle = engine.signature.inputs, artifact.source.bundle
     lifted = [each.as_weight() for each in engine.weights.resident()]
     bound = {specs[at].name: each.as_weight() for at, each in runner.mode.bound.items()}
@@ -59,8 +59,8 @@ def save(runner: Runner, path: Path, compiled: dict[Request, StoredExecutable] |
         (*others, own) if own.executables else tuple(others),
         {at: weight.name for at, weight in artifact.baked.items()},
         {name: weight.name for name, weight in bound.items()},
-        dict(buckets.planner.buckets) if buckets else {},
-        buckets.padding.by_name() if buckets else {},
+        dict(runner.dispatcher.planner.buckets) if runner.mode.buckets else {},
+        {},
         engine.tuning,
         bundle.manifest.signature if bundle else artifact.options.signature,
     )
@@ -69,11 +69,12 @@ def save(runner: Runner, path: Path, compiled: dict[Request, StoredExecutable] |
 
 
 def _target(engine: Engine, lifted: Sequence[Weight], compiled: dict[Request, StoredExecutable]) -> Target:
-    stored = {request: executable.stored for request, executable in engine.memory.items()} | compiled
+    stored = {request: executable.stored for request, executable in engine.memory.items()}
+    stored |= engine.store.warmed | compiled
     stored |= {request: engine.store.find_shipped(request) for request in engine.store.shipped}
     return Target(
         shipped.conditions(engine.artifact, engine.devices, engine.tuning),
-        records.dumps((engine.prepared, engine.row_verdicts(), engine.masking)),
+        records.dumps((engine.prepared, engine.masking())),
         tuple(weight.name for weight in lifted),
         tuple(Code(request, records.dumps(stored[request])) for request in sorted(stored) if stored[request]),
     )

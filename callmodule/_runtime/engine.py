@@ -10,13 +10,14 @@ import numpy as np
 
 from callmodule._core import dims, signature
 from callmodule._core.log import log
-from callmodule._core.program import Masking, Request, SizeValue, Tuning, Verdict
+from callmodule._core.program import Masking, Request, SizeValue, Tuning
 from callmodule._core.signature import Shape, describe
 from callmodule._core.sizes import Constraint
 from callmodule._formats.records import StoredExecutable
 from callmodule._runtime import background, kernels, weights
 from callmodule._runtime.artifact import Artifact
 from callmodule._runtime.background import Background
+from callmodule._runtime.compiles import Later, Limit
 from callmodule._runtime.executable import Compiled, Executable
 from callmodule._runtime.packing import Packing
 from callmodule._runtime.stores import shipped
@@ -24,7 +25,9 @@ from callmodule._runtime.stores.memory_cache import Family, MemoryCache
 from callmodule._runtime.stores.store import Store
 from callmodule._xla import client
 from callmodule._xla.client import Devices
-from callmodule.errors import ArgumentError, NotCompiledError, gist
+from callmodule.errors import ArgumentError, CallModuleError, gist
+
+_UNLIMITED = Limit()
 
 
 class Stats(NamedTuple):
@@ -48,7 +51,8 @@ class Engine:
         self.family = family or Family()
         self.on_built: Callable[[Request, float, bool], None] | None = None
         """It learns of each new executable: how long that took, and whether a store had it."""
-        self.memory = MemoryCache(max_executables, self.family)
+        self.memory, self.later = MemoryCache(max_executables, self.family), Later()
+        self._maskings: dict[tuple[str, ...], Masking] = {}
         self.store = Store(artifact, devices, tuning, self.family)
         self.prepared, self.weights = weights.prepare(artifact, devices, self.store, tuning)
         self.tuning, self._packing = tuning, Packing(self.prepared.packable_bytes, devices)
@@ -72,23 +76,19 @@ class Engine:
     def constraints(self) -> list[Constraint]:
         return list(map(dims.constraint, self.prepared.constraints))
 
-    def row_verdicts(self) -> dict[str, Verdict]:
-        """For each dimension variable, whether its rows are proved independent."""
-        if (verdicts := self.store.find_verdicts()) is None:
+    @property
+    def compiles_on_call(self) -> bool:
+        return self.family.limit.per_minute > 0
+
+    def masking(self, empty: tuple[str, ...] = ()) -> Masking:
+        """Which dimension variables can be padded, in calls where those in `empty` are 0."""
+        if (masking := self._maskings.get(empty) or self.store.find_masking(empty)) is None:
             from callmodule._compiler import pipeline
 
-            verdicts = pipeline.row_verdicts(self.prepared, self.description)
-            self.store.save_verdicts(verdicts)
-        return verdicts
-
-    @functools.cached_property
-    def masking(self) -> Masking:
-        """Which dimension variables can be padded and masked."""
-        if (masking := self.store.find_masking()) is None:
-            from callmodule._compiler import pipeline
-
-            masking = pipeline.masking(self.prepared, self.description)
-            self.store.save_masking(masking)
+            specs = self.masking().inputs if empty else ()
+            specs = tuple(spec._replace(shape=signature.with_zeros(spec.shape or (), empty)) for spec in specs)
+            self.store.save_masking(empty, masking := pipeline.masking(self.prepared, self.description, specs))
+        self._maskings[empty] = masking
         return masking
 
     def has_room_beside(self, executable: Executable) -> bool:
@@ -118,42 +118,57 @@ class Engine:
 
         return pipeline.result_shapes(self.prepared, request)
 
-    def compile_all(
-        self, requests: Iterable[Request], pin: bool, build: Callable[[Request], object] | None = None
+    def warm_up(
+        self, requests: Iterable[Request], on_error: Callable[[Request, CallModuleError], object] | None = None
     ) -> None:
-        """In parallel. With `pin`, the executables stay in memory for as long as the engine lives."""
+        """Compile in parallel, whatever the limit. If calls cannot compile, the executables stay in memory."""
         unique = list(dict.fromkeys(requests))
-        if len(unique) > self.max_executables:
+        if len(set(unique) - self.store.shipped.keys()) > self.max_executables:
             raise ArgumentError(
                 f"{len(unique)} sets of shapes would not stay in memory; load the model with a larger "
                 f"max_executables than {self.max_executables}"
             )
-        if pin:
+        if not self.compiles_on_call:
             self.memory.pin(unique)
-        background.for_each(build or self.executable, unique)
 
-    def executable(self, request: Request, may_compile: bool = True) -> Executable:
-        with self.using(request, may_compile) as executable:
+        def build(request: Request) -> None:
+            try:
+                stored = self.executable(request, _UNLIMITED).stored
+            except CallModuleError as error:
+                if on_error is None:
+                    raise
+                on_error(request, error)
+            else:
+                self.store.warmed.update({request: stored} if stored else {})
+
+        background.for_each(build, unique)
+
+    def executable(self, request: Request, limit: Limit | None = None) -> Executable:
+        if (found := self.memory.peek(request)) is not None:
+            self.memory.touch(found)
+            return found
+        with self.using(request, limit) as executable:
             return executable
 
     def code_for(self, request: Request) -> StoredExecutable | None:
         """The serialized executable, also for devices that cannot run it. None if XLA cannot give one."""
         if self.devices.can_run:
-            return self.executable(request).stored
-        return self._serialized(self._compiled(request, pack=False), pack=False)
+            return self.executable(request, _UNLIMITED).stored
+        return self._serialized(self._compiled(request, False, _UNLIMITED), pack=False)
 
     @contextlib.contextmanager
-    def using(self, request: Request, may_compile: bool) -> Iterator[Executable]:
+    def using(self, request: Request, limit: Limit | None = None) -> Iterator[Executable]:
         """The executable. If it is new, it is written to the disk cache while the block runs."""
         client.refuse_after_fork()
+        allowed = limit or self.family.limit
         saving: list[Background[None]] = []
 
         def build() -> Executable:
             log.debug("memory cache miss for the shapes %s: they are new, or were evicted", request.shapes)
             start, reservation = time.perf_counter(), self._packing.reserve()
             pack = reservation is not None
-            found = self._restore(request, [pack] if may_compile else [pack, not pack])
-            executable = found or self._compile(request, pack, may_compile, saving)
+            found = self._restore(request, [pack] if allowed.per_minute else [pack, not pack])
+            executable = found or self._compile(request, pack, allowed, saving)
             executable.reservation = reservation
             if self.on_built is not None:
                 self.on_built(request, time.perf_counter() - start, found is not None)
@@ -183,10 +198,10 @@ class Engine:
             return executable
         return None
 
-    def _compile(self, request: Request, pack: bool, may_compile: bool, saving: list[Background[None]]) -> Executable:
+    def _compile(self, request: Request, pack: bool, limit: Limit, saving: list[Background[None]]) -> Executable:
         from callmodule._runtime import compiling
 
-        compiled = self._compiled(request, pack, may_compile)
+        compiled = self._compiled(request, pack, limit)
         executable = Executable(self.devices, compiled, self.weights.resident(), request)
 
         def save() -> None:
@@ -198,18 +213,17 @@ class Engine:
         saving.append(Background(save))
         return executable
 
-    def _compiled(self, request: Request, pack: bool, may_compile: bool = True) -> Compiled:
+    def _compiled(self, request: Request, pack: bool, limit: Limit) -> Compiled:
         from callmodule._runtime import compiling
 
         # A masked bucket's own sizes need not meet the constraints. Each call's true sizes are checked.
         if not request.masked:
             self.check(request)
-        if not may_compile:
-            inputs = self.signature.inputs
-            shown = ", ".join(describe(request.shapes[at], inputs[at].dtype) for at in self.signature.kept[-8:])
-            cure = self.misfit or "warm it up for these shapes first"
-            raise NotCompiledError(f"the model has not been compiled for ({shown}); {cure}")
-        compiled = compiling.compile_for(self.prepared, self.signature.inputs, self.devices, request, self.tuning, pack)
+        inputs = self.signature.inputs
+        shown = ", ".join(describe(request.shapes[at], inputs[at].dtype) for at in self.signature.kept[-8:])
+        with limit.turn(lambda why: f"the model has not been compiled for ({shown}); {self.misfit or why}"):
+            specs = self.masking().inputs if request.masked else ()
+            compiled = compiling.compile_for(self.prepared, specs, self.devices, request, self.tuning, pack)
         self.family.compiles += 1
         return compiled
 

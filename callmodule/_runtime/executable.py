@@ -53,7 +53,7 @@ class Executable:
         """Its serialized form, for a bundle. None if XLA cannot give one."""
         self.last_used = 0
         self._devices = devices
-        self.compile_seconds = compiled.seconds
+        self.compile_seconds, self.memory_needed = compiled.seconds, compiled.memory_needed
         self.load_seconds = 0.0
         """How long it took to load, if it came from a store."""
         placed = list(zip(parameters, devices.placements(self.loaded, len(parameters)), arguments, strict=True))
@@ -62,6 +62,8 @@ class Executable:
             for parameter, placement, type_ in placed
             if parameter.role != "weight"
         ]
+        self.inputs = {each.position: type_ for each, _, type_ in placed if each.role == "input"}
+        """The type of each flat input that it takes, with the room for any padding."""
         self._weights = [weights[each.position].placed(place) for each, place, _ in placed if each.role == "weight"]
         self._residents = weights
         self._checks = {weight.check for weight in weights if weight.check is not None}

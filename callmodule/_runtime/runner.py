@@ -4,13 +4,15 @@
 """
 
 import contextlib
+import functools
 import itertools
-import operator
+import time
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from callmodule._core import dims, names, signature
+from callmodule._core.program import Request
 from callmodule._core.signature import Shapes
 from callmodule._core.tree import LEAF, Tree, call_tree, flat_tuple
 from callmodule._runtime.arguments import conform_input
@@ -18,17 +20,17 @@ from callmodule._runtime.arrays import Argument
 from callmodule._runtime.engine import Engine
 from callmodule._runtime.executable import Executable
 from callmodule._runtime.residents import Resident
-from callmodule.errors import ArgumentError, NotCompiledError, listed
+from callmodule._runtime.stores.memory_cache import Family
+from callmodule.errors import ArgumentError, CallModuleError, listed
 
 if TYPE_CHECKING:
-    from callmodule._runtime.batching.buckets import Buckets
+    from callmodule._runtime.dispatch.dispatcher import Dispatcher
 
 
 class Mode(NamedTuple):
     """How a runner calls its engine. Positions count all the flat inputs."""
 
-    may_compile: bool = True
-    buckets: "Buckets | None" = None
+    buckets: Mapping[str, tuple[int, ...]] = {}
     bound: Mapping[int, Resident] = {}
     on_device: bool = False
     donated: tuple[int, ...] = ()
@@ -53,8 +55,15 @@ class Runner:
         self._template: list[Any] = [mode.bound.get(position) for position in positions]
         self._ready: dict[Any, weakref.ref[Executable]] = {}
         """The executables for argument types that have been checked. The engine decides how long they live."""
-        self._twin: Runner | None = None
-        self._for_twin: set[Any] = set()
+
+    def with_mode(self, **changes: Any) -> "Runner":
+        return type(self)(self.engine, self.mode._replace(**changes))
+
+    @functools.cached_property
+    def dispatcher(self) -> "Dispatcher":
+        from callmodule._runtime.dispatch.dispatcher import Dispatcher
+
+        return Dispatcher(self.engine, self.mode.buckets, self.mode.bound)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Arguments and results have the structure that the function was exported with."""
@@ -77,45 +86,52 @@ class Runner:
 
     def run(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
         """One array for each of `inputs` in, and one for each of `outputs` out."""
+        if (executable := self._ready_for(leaves)) is None:
+            if len(leaves) != len(self.inputs):
+                raise ArgumentError(
+                    f"the model takes {len(self.inputs)} arguments ({listed(self.inputs)}), got {len(leaves)}"
+                )
+            leaves = [conform_input(leaf, self.signature, at) for leaf, at in zip(leaves, self.free, strict=True)]
+            if (executable := self._ready_for(leaves)) is None:
+                return self.run_conformed(leaves)
+        self.engine.memory.touch(executable)
+        return executable.run(self.with_bound(leaves) if self.mode.bound else leaves, self.mode.on_device)
+
+    def _ready_for(self, leaves: Sequence[Any]) -> Executable | None:
         try:
-            executable = self._ready[_types_of(leaves)]()
+            return self._ready[types_of(leaves)]()
         except (KeyError, AttributeError, TypeError):
-            executable = None
-        if executable is not None:
-            self.engine.memory.touch(executable)
-            return executable.run(self.with_bound(leaves) if self.mode.bound else leaves, self.mode.on_device)
-        if len(leaves) != len(self.inputs):
-            raise ArgumentError(
-                f"the model takes {len(self.inputs)} arguments ({listed(self.inputs)}), got {len(leaves)}"
-            )
-        conformed = [conform_input(leaf, self.signature, at) for leaf, at in zip(leaves, self.free, strict=True)]
-        if any(map(operator.is_not, conformed, leaves)):
-            return self.run(conformed)
-        return (self._run_either if self.mode.unbaked else self._run_checked)(conformed)
+            return None
 
-    def _run_either(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
-        from callmodule._runtime import binding
-
-        if _types_of(leaves) not in self._for_twin:
-            with contextlib.suppress(NotCompiledError):
-                return self._run_checked(leaves)
-        self._twin = self._twin or binding.baked_twin(self)
-        results = self._twin.run(leaves)
-        self._for_twin.add(_types_of(leaves))
-        return results
-
-    def _run_checked(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
-        arguments, buckets = self.with_bound(leaves), self.mode.buckets
+    def run_conformed(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
+        arguments = self.with_bound(leaves)
         request = self.engine.request(arguments, self.mode.donated)
-        if buckets is not None:
-            results = buckets.call(request, arguments, self.mode.may_compile, self.mode.on_device)
-            if results is not None:
-                return results
-        with self.engine.using(request, self.mode.may_compile) as executable:
+        if self.mode.buckets and (results := self._run_padded(request, arguments)) is not None:
+            return results
+        with self.engine.using(request) as executable:
             if not request.size_values:
-                ready, key = self._ready, _types_of(leaves)
+                ready, key = self._ready, types_of(leaves)
                 ready[key] = weakref.ref(executable, lambda _: ready.pop(key, None))
             return executable.run(arguments, self.mode.on_device)
+
+    def _run_padded(self, exact: Request, arguments: Sequence[Any]) -> tuple[Any, ...] | None:
+        """None if the call should run on the executable for its own shapes."""
+        from callmodule._runtime.dispatch import padding
+
+        engine, dispatcher = self.engine, self.dispatcher
+        plan = dispatcher.planner.plan(exact)
+        if (request := dispatcher.route(plan)) == exact:
+            return None
+        try:
+            executable = engine.executable(request)
+        except CallModuleError as error:
+            dispatcher.failed(request, error)
+            return None
+        start = time.perf_counter()
+        results = padding.run(executable, padding.Call(plan, arguments), self.mode.on_device)
+        for wanted in dispatcher.ran(plan, executable, time.perf_counter() - start):
+            engine.later.start(wanted, engine.executable)
+        return results
 
     def with_bound(self, leaves: Sequence[Any]) -> list[Argument]:
         arguments = self._template.copy()
@@ -144,29 +160,30 @@ class Runner:
 
     def warm_up(self, shapes: Sequence[Shapes], sizes: Mapping[str, int | Iterable[int]]) -> None:
         """Compile for each of `shapes`, and for every combination of `sizes`."""
-        buckets, pin = self.mode.buckets, not self.mode.may_compile
+        planner = self.dispatcher.planner if self.mode.buckets else None
         choices = {name: values if isinstance(values, Iterable) else [values] for name, values in sizes.items()}
-        if buckets is not None and not shapes:
-            choices = {**buckets.planner.warmup_sizes(), **choices}
+        if planner is not None and not shapes:
+            choices = {**planner.warmup_sizes(), **choices}
         combinations = [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
-        if buckets is not None:
-            combinations = buckets.planner.one_for_each_bucket(combinations, given=sizes.keys())
-        examples = list(map(self.examples_for, [*shapes, *combinations] if sizes or not shapes else shapes))
+        if planner is not None:
+            combinations = planner.one_for_each_bucket(combinations, given=sizes.keys())
+        examples = map(self.examples_for, [*shapes, *combinations] if sizes or not shapes else shapes)
         requests = [self.engine.request(arguments, self.mode.donated) for arguments in examples]
-        if buckets is None:
-            self.engine.compile_all(requests, pin)
-        else:
-            buckets.warm_up(requests, examples, pin)
+        if planner is not None:
+            padded = [planner.plan(request).padded for request in requests]
+            self.engine.warm_up(padded, self.dispatcher.failed)
+            # A bucket that failed has left its calls exact.
+            requests = [r for r, bucket in zip(requests, padded, strict=True) if planner.has_failed(bucket)]
+        self.engine.warm_up(requests)
 
     def on_device(self, donate: Iterable[str | int] = ()) -> "Runner":
         donated = tuple(sorted(self.free[index] for index in names.positions(self.in_tree, self.inputs, donate)))
-        return Runner(self.engine, self.mode._replace(on_device=True, donated=donated))
+        return self.with_mode(on_device=True, donated=donated)
 
     def gradient(self) -> "Runner":
-        engine = Engine(
-            self.engine.artifact.gradient(), self.engine.devices, self.engine.max_executables, self.engine.tuning
-        )
-        return Runner(engine, self.mode._replace(buckets=None, donated=(), unbaked=()))
+        old = self.engine
+        engine = Engine(old.artifact.gradient(), old.devices, old.max_executables, old.tuning, Family(old.family.limit))
+        return Runner(engine, self.mode._replace(buckets={}, donated=(), unbaked=()))
 
 
 def _leaves(in_tree: Tree, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -179,5 +196,5 @@ def _leaves(in_tree: Tree, args: tuple[Any, ...], kwargs: dict[str, Any]) -> lis
     return leaves
 
 
-def _types_of(leaves: Sequence[Any]) -> tuple[Any, ...]:
+def types_of(leaves: Sequence[Any]) -> tuple[Any, ...]:
     return tuple([(type(leaf), leaf.shape, leaf.dtype) for leaf in leaves])

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from callmodule.errors import ArgumentError, CallModuleError
+from callmodule.errors import ArgumentError, CallModuleError, NotCompiledError
 
 CLIENT_GONE = 499
 
@@ -17,6 +17,8 @@ def status_of(error: BaseException) -> int:
     """Whatever is not known to be the request's fault is ours."""
     if isinstance(error, asyncio.CancelledError):
         return CLIENT_GONE
+    if isinstance(error, NotCompiledError):
+        return 503
     return error.status if isinstance(error, Refusal) else 400 if isinstance(error, ArgumentError) else 500
 
 

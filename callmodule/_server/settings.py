@@ -15,7 +15,6 @@ class ModelSettings:
     weights: tuple[Path, ...] = ()
     devices: Sequence[str | None] = (None,)
     buckets: Mapping[str, Sequence[int] | str] = field(default_factory=dict)
-    padding: Mapping[str, Any] = field(default_factory=dict)
     warmup: Sequence[Mapping[str, int]] = ()
     state: Mapping[str, str] = field(default_factory=dict)
     """For an input, the output that is fed back to it in a sequence."""

@@ -54,7 +54,7 @@ def _work(runtime, folder, pipe):
         compiles = 0
         if runtime == "callmodule":
             # What compiles in the background counts against us, and must not slow the peer's turn.
-            call._runner.mode.buckets.later.wait()
+            call._runner.engine.later.wait()
             seconds, compiles = time.perf_counter() - start, call.stats.compiles
         pipe.send((seconds / count, np.concatenate(results), compiles, len(waits)))
 

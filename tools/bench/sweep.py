@@ -30,7 +30,7 @@ def measure(folder):
     """How many shapes ran, their compiles, and the largest error as a share of a result's largest value."""
     model = callmodule.load(folder / "model.jaxexport", buckets="auto", cache_dir=False)
     # No tighter executable is to take over from the one that is being checked.
-    model._runner.mode.buckets.waste.note = lambda *_: None
+    model._runner.dispatcher.ran = lambda *_: []
     (all_sizes, inputs_for), peer, error = SWEEPS[folder.name], runtimes.onnxruntime(folder), 0.0
     for inputs in map(inputs_for, all_sizes):
         ours, theirs = model(*inputs), peer(*inputs)

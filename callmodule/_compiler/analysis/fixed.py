@@ -3,12 +3,11 @@
 import numpy as np
 
 from callmodule import _ir as ir
-from callmodule._compiler.analysis.folding import ELEMENTWISE
 
 WEIGHT_ELEMENTS = 256
 """A constant with at least this many elements is a weight."""
 FLOAT32 = np.dtype(np.float32)
-_OPS = {*ELEMENTWISE, "broadcast_in_dim", "concatenate", "dot_general", "reshape", "reverse", "slice", "transpose"}
+_OPS = {*ir.ELEMENTWISE, "broadcast_in_dim", "concatenate", "dot_general", "reshape", "reverse", "slice", "transpose"}
 _CONTROL_FLOW = (*ir.CONTROL_FLOW, "func.func")
 
 

@@ -19,15 +19,6 @@ Elements: TypeAlias = tuple[Size, ...]
 Formula: TypeAlias = Callable[[ir.Op, str, Sequence[Size]], Size | None]
 """It gives one element of an elementwise op's result, or None."""
 MOST_ELEMENTS = 64
-ELEMENTWISE = {
-    *("abs", "add", "and", "atan2", "cbrt", "ceil", "clamp", "compare", "complex", "convert", "cosine", "divide"),
-    *("count_leading_zeros", "exponential", "exponential_minus_one", "floor", "imag", "is_finite", "log", "logistic"),
-    *("log_plus_one", "map", "maximum", "minimum", "multiply", "negate", "not", "or", "popcnt", "power", "real"),
-    *("reduce_precision", "remainder", "round_nearest_afz", "round_nearest_even", "rsqrt", "select", "shift_left"),
-    *("shift_right_arithmetic", "shift_right_logical", "sign", "sine", "sqrt", "subtract", "tan", "tanh", "xor"),
-    *("acos", "acosh", "asin", "asinh", "atan", "atanh", "bessel_i1e", "conj", "cosh", "digamma", "erf", "erf_inv"),
-    *("erfc", "is_inf", "is_neg_inf", "is_pos_inf", "lgamma", "next_after", "polygamma", "sinh", "square", "zeta"),
-}
 _opaque_names = itertools.count()
 
 
@@ -94,7 +85,7 @@ def fold(op: ir.Op, operands: Sequence[Elements], formula: Formula | None = None
         return _picked(op, operands)
     if name == "broadcast_in_dim" and len(operands[0]) == 1:
         return operands[0] * count
-    if name in ELEMENTWISE and name != "map":
+    if name in ir.ELEMENTWISE and name != "map":
         columns = zip(*(part if len(part) == count else part * count for part in operands), strict=True)
         return tuple(_element(op, name, column, formula) for column in columns)
     return None

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from callmodule import _ir as ir
-from callmodule._compiler.analysis.folding import ELEMENTWISE
 from callmodule._core import dims
 
 _NEVER_ROUND = {"abs", "ceil", "clamp", "compare", "convert", "floor", "is_finite", "maximum", "minimum", "negate"}
@@ -157,7 +156,7 @@ def _is_loose(op: ir.Op) -> bool:
     if name in _NEVER_ROUND:
         # XLA may skip a rounding to 16 bits that it does not fold.
         floats = [value for value in floats if getattr(value.type.element_type, "width", 32) < 32]
-    is_arithmetic = name in ELEMENTWISE or name == "dot_general"
+    is_arithmetic = name in ir.ELEMENTWISE or name == "dot_general"
     return is_arithmetic and not all(ir.producer_named(value, _BARRIER) for value in floats)
 
 

@@ -43,8 +43,8 @@ from callmodule._compiler.passes.isolate_assertions import IsolateAssertions
 from callmodule._compiler.passes.layouts.merge_products import MergeProducts
 from callmodule._compiler.passes.layouts.store_weight_layouts import StoreWeightLayouts
 from callmodule._compiler.passes.lift_weights import LiftWeights
-from callmodule._compiler.passes.mapping.map_rows import MapRows
-from callmodule._compiler.passes.masking.mask_padding import MaskPadding
+from callmodule._compiler.passes.map_rows import MapRows
+from callmodule._compiler.passes.mask_padding import MaskPadding
 from callmodule._compiler.passes.pin_size_arithmetic import PinSizeArithmetic
 from callmodule._compiler.passes.refine_shapes import RefineShapes
 from callmodule._compiler.passes.refuse_unsupported import RefuseUnsupported

@@ -1,6 +1,8 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
+
 from callmodule import _ir as ir
 from callmodule._xla import mlir
 
@@ -45,7 +47,7 @@ class IfConversion:
                 if obstacle := _obstacle(op, functions):
                     ir.decline(op, f"running every branch is not safe: one holds {obstacle}")
                 else:
-                    _convert(op)
+                    convert(op)
             if self.strict:
                 _refuse_leftovers(owner)
 
@@ -97,7 +99,7 @@ def _is_math(op: ir.Op) -> bool:
     return ir.target(op).startswith("mhlo.")
 
 
-def _convert(op: ir.Op) -> None:
+def convert(op: ir.Op) -> None:
     outcomes = []
     for block in ir.blocks(op):
         *moved, end = ir.ops(block)
@@ -107,13 +109,20 @@ def _convert(op: ir.Op) -> None:
     with ir.mlir.InsertionPoint(op), op.location:
         chosen = outcomes.pop()
         for index, outcome in reversed(list(enumerate(outcomes))):
-            taken = op.operands[0] if op.name == "stablehlo.if" else _equals(op.operands[0], index)
+            taken = is_taken(op, index)
             chosen = [ir.emit("select", [taken, a, b], a.type) for a, b in zip(outcome, chosen, strict=True)]
         ir.replace(op, chosen)
 
 
-def _equals(value: ir.Value, number: int) -> ir.Value:
-    return ir.compare("EQ", value, ir.scalar(number, ir.dtype_of(value.type)))
+def is_taken(branch: ir.Op, index: int) -> ir.Value:
+    choice = branch.operands[0]
+    if branch.name == "stablehlo.if":
+        return ir.emit("not", [choice], choice.type) if index else choice
+    if index < len(branch.regions) - 1:
+        return ir.compare("EQ", choice, ir.scalar(index, ir.dtype_of(choice.type)))
+    # A negative index takes the last branch too.
+    unsigned = ir.cast(choice, ir.tensor_type((), np.dtype(np.uint32)))
+    return ir.compare("GE", unsigned, ir.scalar(index, np.dtype(np.uint32)))
 
 
 def _refuse_leftovers(owner: ir.Op) -> None:

@@ -29,7 +29,7 @@ class Target(NamedTuple):
 
     conditions: Mapping[str, str]
     record: Array
-    """The prepared program, its row verdicts and its masking."""
+    """The prepared program and its masking."""
     weights: tuple[str, ...]
     executables: tuple[Code, ...]
 
@@ -44,6 +44,7 @@ class Manifest(NamedTuple):
     """The weight for each other bound input, by the input's name."""
     buckets: Mapping[str, tuple[int, ...]]
     padding: Mapping[str, Array]
+    """The values that 0.1.0 padded with on a user's word. They are reported, and not used."""
     tuning: Tuning
     signature: str | None
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from callmodule._core.log import log
 from callmodule._formats.records import StoredExecutable
+from callmodule._runtime.compiles import Limit
 from callmodule._runtime.executable import Executable
 
 DEFAULT_COUNT = 128
@@ -25,7 +26,8 @@ _caches: "weakref.WeakSet[MemoryCache]" = weakref.WeakSet()
 class Family:
     """What a loaded model shares with those that `bind` makes from it."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: Limit | None = None) -> None:
+        self.limit = limit or Limit()
         self.compiles = self.disk_hits = self.memory_hits = 0
         self.recent: dict[str, StoredExecutable] = {}
         """With no disk cache, the code that saves a compile when other weights are bound."""

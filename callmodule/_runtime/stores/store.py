@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from callmodule._core.log import log
-from callmodule._core.program import Masking, Prepared, Request, Tuning, Verdict
+from callmodule._core.program import Masking, Prepared, Request, Tuning
 from callmodule._core.weights import Weight
 from callmodule._formats import records
 from callmodule._formats.records import StoredExecutable, StoredProgram
@@ -28,13 +28,15 @@ class Store:
         self.target = shipped.fitting(artifact, devices, tuning)
         """The bundle's part for this machine."""
         self.shipped = {code.request: code for code in self.target.executables} if self.target else {}
+        self.warmed: dict[Request, StoredExecutable] = {}
+        """What a warm-up compiled. The code outlasts its executable, so that `save` has it and no call compiles it."""
 
     def _unpacked(self, record: np.ndarray) -> Any:
         assert self._artifact.source.bundle is not None
         return records.loads(self._artifact.source.bundle.bytes_of(record))
 
     @functools.cached_property
-    def _shipped_program(self) -> tuple[Prepared, dict[str, Verdict], Masking] | None:
+    def _shipped_program(self) -> tuple[Prepared, Masking] | None:
         return self.target and self._unpacked(self.target.record)
 
     def find_program(self) -> StoredProgram | None:
@@ -47,23 +49,14 @@ class Store:
         self._artifact.weights.save_small(weights)
         self._disk.put("prepared", self._key, StoredProgram(prepared, tuple(each.name for each in weights)))
 
-    def find_verdicts(self) -> dict[str, Verdict] | None:
-        found: dict[str, Verdict] | None = (
-            self._shipped_program[1] if self._shipped_program else self._disk.get("rows", self._key)
-        )
+    def find_masking(self, empty: tuple[str, ...]) -> Masking | None:
+        if self._shipped_program and not empty:
+            return self._shipped_program[1]
+        found: Masking | None = self._disk.get("masking", [self._key, empty])
         return found
 
-    def save_verdicts(self, verdicts: dict[str, Verdict]) -> None:
-        self._disk.put("rows", self._key, verdicts)
-
-    def find_masking(self) -> Masking | None:
-        found: Masking | None = (
-            self._shipped_program[2] if self._shipped_program else self._disk.get("masking", self._key)
-        )
-        return found
-
-    def save_masking(self, masking: Masking) -> None:
-        self._disk.put("masking", self._key, masking)
+    def save_masking(self, empty: tuple[str, ...], masking: Masking) -> None:
+        self._disk.put("masking", [self._key, empty], masking)
 
     def find_shipped(self, request: Request) -> StoredExecutable | None:
         return self._unpacked(self.shipped[request].record) if request in self.shipped else None
@@ -76,6 +69,8 @@ class Store:
             yield stored
             log.warning("the bundle's executable for the shapes %s cannot be loaded", request.shapes)
             self.shipped = {other: code for other, code in self.shipped.items() if other != request}
+        if request in self.warmed and self.warmed[request].is_packed in packings:
+            yield self.warmed[request]
         for is_packed in packings:
             key = self._executable_key(prepared, request, is_packed)
             if (stored := self._family.recent.get(repr(key)) or self._disk.get("executable", key)) is not None:

@@ -77,7 +77,7 @@ def read(folder: Path, version: Path, base: ModelSettings) -> ModelSettings:
     _check(path, table, _RULES, "setting")
     _check(path, changes := table.get("limits", {}), _LIMITS, "limit")
     changes["load"] = {**base.load, **{name: table[name] for name in _LOADING if name in table}}
-    changes |= {name: dict(_dotted(table[name])) for name in ("buckets", "padding", "state") if name in table}
+    changes |= {name: dict(_dotted(table[name])) for name in ("buckets", "state") if name in table}
     changes |= {name: _items(table[name]) for name in ("warmup", "devices") if name in table}
     if "weights" in table:
         names = _items(table["weights"])

@@ -14,7 +14,7 @@ from callmodule._server.refusals import Refusal
 from callmodule._server.settings import Settings
 from callmodule.errors import CallModuleError
 
-_FLAGS = {"warmup": "--warmup", "buckets": "--bucket", "padding": "--pad"}
+_FLAGS = {"warmup": "--warmup", "buckets": "--bucket"}
 
 
 class Repository:

@@ -8,9 +8,8 @@ import numpy as np
 
 from callmodule._core.dtypes import Array
 from callmodule._core.program import Request
-from callmodule._core.signature import Spec
+from callmodule._core.signature import Spec, dimension_of
 from callmodule._runtime.arguments import conform
-from callmodule._runtime.runner import Runner
 from callmodule._server import inference
 from callmodule._server.messages import Built, Infer, Load, Loaded, Timing
 from callmodule._server.worker import loading
@@ -31,19 +30,17 @@ class ServedModel:
         for spec in (*loaded.inputs, *loaded.outputs):
             inference.tensor_metadata(spec)
         self._load, self._unknown = load, loading.unknown_names(loaded, load.settings)
-        self._buckets = loading.buckets_for(loaded, load.settings)
-        self._runner = Runner(loaded.engine, loaded.mode._replace(buckets=self._buckets))
-        self._scheduler = Scheduler(self._buckets, load.settings, on_stuck)
+        self._runner, self._scheduler = loaded, Scheduler(loaded, load.settings, on_stuck)
         self._inputs = {spec.name: spec for spec in loaded.inputs}
         self._outputs = {spec.name: position for position, spec in enumerate(loaded.outputs)}
         self.states = States(self._runner, load.settings.state)
 
     def warm_up(self) -> None:
-        loading.warm_up(self._runner, self._buckets.planner, self._scheduler.merger, self._load)
+        loading.warm_up(self._runner, self._scheduler.merger, self._load)
 
     def description(self) -> Loaded:
         runner, devices = self._runner, self._runner.engine.devices
-        kind, merged_along = devices.all[0].device_kind, self._scheduler.merger.dimension
+        kind, merged_along = devices.all[0].device_kind, dimension_of(self._scheduler.merger.variable)
         return Loaded(runner.inputs, runner.outputs, devices.platform, kind, merged_along, self._unknown)
 
     async def infer(self, request: Infer) -> tuple[Mapping[str, Array], Timing]:

@@ -24,6 +24,7 @@ class _Run:
     waiters: Sequence["asyncio.Future[Any]"]
     overdue_at: float
     last_wanted: float
+    on_overdue: Callable[[], None] | None
 
 
 class Runs:
@@ -39,25 +40,21 @@ class Runs:
         return len(self._running) < _THREADS and sum(now < run.overdue_at for run in self._running) < _AT_ONCE
 
     def start(
-        self, work: Callable[[], _T], waiters: Sequence["asyncio.Future[Any]"], usual: float | None
+        self,
+        work: Callable[[], _T],
+        waiters: Sequence["asyncio.Future[Any]"],
+        usual: float | None,
+        on_overdue: Callable[[], None],
     ) -> "asyncio.Future[_T]":
         """A waiter is cancelled when its client has gone. `usual` is how long such work has taken at best."""
         now = time.monotonic()
         allowed = _FIRST_OVERDUE_SECONDS if usual is None else max(_OVERDUE_SECONDS, _OVERDUE_RATIO * usual)
-        self._running.add(run := _Run(waiters, now + allowed, now))
+        self._running.add(run := _Run(waiters, now + allowed, now, on_overdue))
         done = asyncio.get_running_loop().run_in_executor(self._pool, work)
         done.add_done_callback(functools.partial(self._finished, run))
         if not self._is_watching:
             self._watch()
         return done
-
-    async def alone(self, work: Callable[[], _T]) -> _T:
-        """For work on one request's data that is not a scheduled call."""
-        waiter = asyncio.get_running_loop().create_future()
-        try:
-            return await asyncio.shield(self.start(work, [waiter], None))
-        finally:
-            waiter.cancel()
 
     def _finished(self, run: _Run, _: object) -> None:
         self._running.remove(run)
@@ -66,7 +63,10 @@ class Runs:
     def _watch(self) -> None:
         now = time.monotonic()
         for run in self._running:
-            if not all(waiter.cancelled() for waiter in run.waiters):
+            if now > run.overdue_at and run.on_overdue is not None:
+                run.on_overdue()
+                run.on_overdue = None
+            if not all(waiter.done() for waiter in run.waiters):
                 run.last_wanted = now
             elif now > max(run.last_wanted + _GRACE_SECONDS, run.overdue_at):
                 self._on_stuck()
@@ -75,5 +75,5 @@ class Runs:
             asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._look_again)
 
     def _look_again(self) -> None:
-        self._on_room()
         self._watch()
+        self._on_room()

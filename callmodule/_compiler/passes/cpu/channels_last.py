@@ -4,7 +4,6 @@ from typing import ClassVar
 import numpy as np
 
 from callmodule import _ir as ir
-from callmodule._compiler.analysis.folding import ELEMENTWISE
 from callmodule._ir import array_ops as ops
 from callmodule._ir import parsing
 
@@ -118,7 +117,7 @@ def _convolve(op: ir.Op) -> ir.Value:
 
 def _passes_transposes(op: ir.Op) -> bool:
     name = op.name.removeprefix("stablehlo.")
-    is_known = (name in ELEMENTWISE and name != "map") or name in ("concatenate", "reduce") or op.name in _PER_AXIS
+    is_known = (name in ir.ELEMENTWISE and name != "map") or name in ("concatenate", "reduce") or op.name in _PER_AXIS
     return is_known and len(op.results) == 1
 
 

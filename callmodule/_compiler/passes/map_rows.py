@@ -1,0 +1,118 @@
+import re
+from dataclasses import dataclass
+from typing import ClassVar
+
+from callmodule import _ir as ir
+from callmodule._compiler.analysis import dependence
+from callmodule._compiler.ops import control, record_for
+from callmodule._compiler.ops.batch import Batch, refusal
+from callmodule._compiler.passes import if_conversion
+from callmodule._core import dtypes
+from callmodule._ir import parsing
+
+_MAY_NOT_END = re.compile(r"lapack_.ge(s[dv]d|ev|es)_ffi")
+"""These may never return from a matrix that is not finite."""
+
+
+@dataclass(frozen=True)
+class MapRows:
+    """Makes a static, inlined `main` compute `count` rows at once, as `jax.vmap` does.
+
+    These `arguments` and all the results get a new first axis. Each row of the results is what `main` gave for that row
+    of the arguments, whatever the other rows hold. What depends only on the other arguments is computed once.
+
+    Where the rows choose a branch, every branch runs. A side effect is an error. So is an unknown kernel, or a value
+    that a per-element region captures, if it depends on the rows. The module is of no use after an error.
+    """
+
+    name: ClassVar[str] = "map-rows"
+    count: int
+    arguments: tuple[int, ...]
+
+    def run(self, module: ir.Module) -> None:
+        main = ir.main(module)
+        block = ir.body(main)
+        self._check(main)
+        for op in filter(ir.has_effect, ir.walk(module)):
+            raise refusal(op, "it has a side effect")
+        batch = Batch(self.count, _flatten_chosen_branches(main, self.arguments), _map_block)
+        batch.add_rows(block.arguments)
+        _map_block(block, batch)
+        end = ir.terminator(block)
+        with ir.before(end):
+            for index, value in enumerate(end.operands):
+                end.operands[index] = batch.rows(value)
+        ir.update_type(main)
+        parsing.verify(module)
+        parsing.run_native(module, "cse,symbol-dce")
+
+    def _check(self, main: ir.Op) -> None:
+        types = ir.body(main).arguments.types
+        if self.count < 1:
+            raise ir.ModuleError(f"the count of rows must be at least 1, not {self.count}", main.location)
+        for index in self.arguments:
+            if not 0 <= index < len(types):
+                raise ir.ModuleError(f"main has no argument {index} to map", main.location)
+        for type_ in [*(types[index] for index in self.arguments), *ir.result_types(main)]:
+            if not _is_array(type_):
+                raise ir.ModuleError(f"main cannot be mapped over rows: {type_} is not a static array", main.location)
+
+
+def _is_array(type_: ir.Type) -> bool:
+    return ir.element_count(type_) is not None and str(type_.element_type) in dtypes.NAMES
+
+
+def _flatten_chosen_branches(main: ir.Op, arguments: tuple[int, ...]) -> set[ir.Value]:
+    """This gives the values that then differ between rows."""
+    while True:
+        mapped = {ir.body(main).arguments[index] for index in arguments}
+        dependence.spread(ir.body(main), mapped)
+        if not (chosen := [op for op in ir.walk(main, *ir.BRANCHES) if op.operands[0] in mapped]):
+            return mapped
+        for op in reversed(chosen):
+            if any(_MAY_NOT_END.fullmatch(ir.target(inner)) for inner in ir.walk(op, ir.CUSTOM_CALL)):
+                raise refusal(op, "a kernel in it may not end for a row that takes another branch")
+            with ir.before(op):
+                for index, block in enumerate(ir.blocks(op)):
+                    loops = [loop for inner in ir.ops(block) for loop in ir.walk(inner, dependence.WHILE)]
+                    control.stop_unless(if_conversion.is_taken(op, index), loops)
+            if_conversion.convert(op)
+
+
+def _map_block(block: ir.Block, batch: Batch) -> None:
+    for op in ir.ops(block):
+        # A loop or a branch may use the rows inside, and give no result that has them.
+        is_control = op.name in (*ir.CONTROL_FLOW, dependence.BARRIER)
+        if not is_control and not batch.has(*op.results):
+            continue
+        for value in filter(batch.has, op.results) if is_control else [*op.operands, *op.results]:
+            if not _is_array(value.type):
+                raise refusal(op, f"{value.type} is not a static array")
+        if not is_control and len(op.regions) and batch.has(*ir.captured(op)):
+            raise refusal(op, "its region uses a value that differs between rows")
+        plain = _unwrapped(op, batch) if op.name == "stablehlo.composite" else op
+        with ir.before(plain):
+            values = record_for(plain).map(plain, batch)
+        if values is not None:
+            _replace(plain, list(values), batch)
+
+
+def _unwrapped(composite: ir.Op, batch: Batch) -> ir.Op:
+    """The op that a composite stands for, which XLA would put in its place too. Its decomposition is for one row."""
+    name = ir.text(composite, "name")
+    if not name.startswith("chlo.") or not ir.mlir.Context.current.is_registered_operation(name):
+        raise refusal(composite, f"{name} is not inlined")
+    attributes = {}
+    if "composite_attributes" in composite.attributes:
+        attributes = {entry.name: entry.attr for entry in composite.attributes["composite_attributes"]}
+    with ir.before(composite):
+        op = ir.create(name, composite.operands, composite.results.types, attributes)
+    _replace(composite, list(op.results), batch)
+    return op
+
+
+def _replace(op: ir.Op, values: list[ir.Value], batch: Batch) -> None:
+    # A value is known by its address, which a new one may take over.
+    batch.mapped.difference_update(op.results)
+    batch.mapped.update(values)
+    ir.replace(op, values)
