@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 from callmodule._server.refusals import Refusal
 
+BODY_SECONDS = 60
 _ALWAYS_FITS = 1 << 20
 _BODIES = 16
 
@@ -12,6 +13,10 @@ _BODIES = 16
 def check_body(size: int, limit: int) -> None:
     if size > limit:
         raise Refusal(413, f"the body is larger than the limit of {limit} bytes")
+
+
+def too_slow() -> Refusal:
+    return Refusal(408, f"the body did not arrive within {BODY_SECONDS} s")
 
 
 class Queue:

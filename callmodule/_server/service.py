@@ -15,10 +15,10 @@ from callmodule._core.dtypes import Array
 from callmodule._server import logs
 from callmodule._server.admission import Memory, check_body
 from callmodule._server.inference import Inference
-from callmodule._server.messages import Step
 from callmodule._server.metrics import Metrics
 from callmodule._server.models.repository import Repository
 from callmodule._server.models.served import Served
+from callmodule._server.ordering import Line, Place
 from callmodule._server.refusals import Refusal, message_of, status_of
 from callmodule._server.settings import ModelSettings, Settings
 from callmodule.errors import CallModuleError
@@ -34,10 +34,10 @@ class Visit:
         settings: ModelSettings,
         hold: Callable[[int], None],
         facts: dict[str, object],
+        place: Place,
     ):
         self.settings, self.hold = settings, hold
-        self._served, self._number, self._facts = served, number, facts
-        self._taken: Step | None = None
+        self._served, self._number, self._facts, self._place = served, number, facts, place
 
     def hold_body(self, size: int) -> None:
         check_body(size, self.settings.max_body)
@@ -48,61 +48,62 @@ class Visit:
 
     async def infer(self, inference: Inference) -> tuple[Mapping[str, str], Mapping[str, Array]]:
         """The response's names, and its tensors."""
+        self._place.identify(inference.step)
         self.hold(sum(array.nbytes for array in inference.inputs.values()))
         head = {"model_name": self._served.name}
         if inference.id is not None:
             head["id"], self._facts["id"] = inference.id, inference.id[:200]
         try:
             async with asyncio.timeout(self.settings.timeout):
+                if inference.step is not None and self._served.has_state:
+                    await self._place.wait_for_turn()
                 number, answer = await self._served.infer(self._number, inference)
         except TimeoutError:
             raise Refusal(504, f"there was no answer within the limit of {self.settings.timeout:g} s") from None
-        self._taken = inference.step
+        self._place.has_run = True
         if number is not None:
             head["model_version"] = self._facts["version"] = number
         self._facts |= {"queued": round(answer.timing.queued, 6), "computing": round(answer.timing.computing, 6)}
         return head, answer.results
 
-    def fail(self) -> None:
-        """A client that gets no answer may send its step again, and it must not be taken twice."""
-        if self._taken is not None:
-            self._served.sequences.end(self._taken.sequence)
-
 
 class Service:
     def __init__(self, models: Repository, settings: Settings, metrics: Metrics) -> None:
-        self.models = models
+        self.models, self.line = models, Line(models)
         self._settings, self._metrics, self._memory = settings, metrics, Memory()
+
+    def admits(self, authorization: str) -> bool:
+        if self._settings.token is None:
+            return True
+        scheme, _, token = authorization.partition(" ")
+        is_right = hmac.compare_digest(token.encode("latin-1", "replace"), self._settings.token.encode())
+        return scheme.lower() == "bearer" and is_right
 
     @contextlib.contextmanager
     def authorized(self, authorization: str, client: str) -> Iterator[dict[str, object]]:
         """`authorization` is what the client sent. An error in the block is logged, with the facts that this gives."""
         facts: dict[str, object] = {"client": client}
         try:
-            if self._settings.token is not None:
-                scheme, _, token = authorization.partition(" ")
-                is_right = hmac.compare_digest(token.encode("latin-1", "replace"), self._settings.token.encode())
-                if scheme.lower() != "bearer" or not is_right:
-                    raise Refusal(401, "this server needs a bearer token")
+            if not self.admits(authorization):
+                raise Refusal(401, "this server needs a bearer token")
             yield facts
         except (Exception, asyncio.CancelledError) as error:
             _log_error(error, facts)
             raise
 
     @contextlib.contextmanager
-    def visit(self, authorization: str, client: str, name: str, number: str | None) -> Iterator[Visit]:
+    def visit(self, authorization: str, client: str, name: str, number: str | None, place: Place) -> Iterator[Visit]:
         """The block reads the request, runs it and makes the answer."""
         with self.authorized(authorization, client) as facts:
             served, start, status = self.models.named(name), time.perf_counter(), 200
-            facts["model"], visit = name, None
+            facts["model"] = name
+            place.go_to(served)
             try:
                 settings = served.settings_for(number)
                 with self._memory.share(settings.max_body) as hold:
-                    yield (visit := Visit(served, number, settings, hold, facts))
+                    yield Visit(served, number, settings, hold, facts, place)
             except BaseException as error:
                 status = status_of(error)
-                if visit is not None:
-                    visit.fail()
                 raise
             finally:
                 seconds = time.perf_counter() - start

@@ -31,7 +31,7 @@ async def infer(number, inference):
 
 
 settings = ModelSettings()
-served = SimpleNamespace(name="m", queue=Queue(), settings_for=lambda number: settings, infer=infer)
+served = SimpleNamespace(name="m", queue=Queue(), has_state=False, settings_for=lambda number: settings, infer=infer)
 models = SimpleNamespace(is_ready=True, named=lambda name: served)
 server = process.http_server(Service(models, Settings(), Metrics()), Settings())
 server.config.port = int(sys.argv[2])

@@ -3,14 +3,22 @@
 import asyncio
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from callmodule._server.inference import Inference
 from callmodule._server.messages import Answer, Step
 from callmodule._server.models.version import Version
 from callmodule._server.models.worker_process import WorkerGone, WorkerProcess
-from callmodule._server.refusals import Refusal, status_of
+from callmodule._server.refusals import Refusal
 from callmodule.errors import ArgumentError
+
+
+@dataclass(frozen=True, eq=False)
+class Caller:
+    """Where a request comes from. The requests of one gRPC stream share one."""
+
+    host: str
+    is_stream: bool = False
 
 
 @dataclass
@@ -20,10 +28,13 @@ class _Sequence:
     version: Version
     worker: WorkerProcess | None = None
     expiry: asyncio.TimerHandle | None = None
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    caller: Caller | None = None
+    """Of the last step that was answered."""
 
 
 class Sequences:
+    """It gets each sequence's steps one at a time, from `ordering`, which also ends one that has lost a step."""
+
     def __init__(self) -> None:
         self._open: dict[int | str, _Sequence] = {}
         self._keys = itertools.count()
@@ -37,6 +48,13 @@ class Sequences:
 
     def version_of(self, id_: int | str) -> Version | None:
         return self._open[id_].version if id_ in self._open else None
+
+    def callers(self) -> Iterator[tuple[int | str, Caller]]:
+        return ((id_, sequence.caller) for id_, sequence in self._open.items() if sequence.caller)
+
+    def note_caller(self, id_: int | str, caller: Caller) -> None:
+        if id_ in self._open:
+            self._open[id_].caller = caller
 
     def end_all(self) -> None:
         for id_ in list(self._open):
@@ -59,19 +77,10 @@ class Sequences:
         if number not in (None, sequence.version.number):
             raise ArgumentError(f"the sequence {id_!r} runs on version {sequence.version.number}")
         with sequence.version.counted():
-            try:
-                async with sequence.turn:
-                    return sequence.version.number, await self._take_step(sequence, inference, step)
-            except BaseException as error:
-                # After a refusal the state is as it was. After anything else, later steps could miss this one.
-                if step.is_start or status_of(error) not in (400, 413, 503):
-                    self._end(id_, sequence)
-                raise
+            return sequence.version.number, await self._take_step(sequence, inference, step)
 
     async def _take_step(self, sequence: _Sequence, inference: Inference, step: Step) -> Answer:
         id_, version = step.sequence, sequence.version
-        if self._open.get(id_) is not sequence:
-            raise _not_open(id_)
         if sequence.expiry is not None:
             sequence.expiry.cancel()
         try:
@@ -82,8 +91,11 @@ class Sequences:
         except WorkerGone:
             raise Refusal(500, f"the state of the sequence {id_!r} was lost with its worker; start it again") from None
         finally:
-            limit = version.settings.sequence_timeout
-            sequence.expiry = asyncio.get_running_loop().call_later(limit, self._end, id_, sequence)
+            if self._open.get(id_) is sequence:
+                limit = version.settings.sequence_timeout
+                sequence.expiry = asyncio.get_running_loop().call_later(limit, self._end, id_, sequence)
+            else:
+                self._end(id_, sequence)  # It was ended during the step, whose state the worker may have kept.
         if step.is_end:
             self._end(id_, sequence)
         return answer

@@ -55,6 +55,10 @@ class Served:
                 return version.settings
         return self.version(number).settings
 
+    @property
+    def has_state(self) -> bool:
+        return bool(self.sequences) or any(version.settings.state for version in self.versions)
+
     def is_ready(self, number: str | None = None) -> bool:
         return bool(self.versions) and self.version(number).is_up
 

@@ -1,14 +1,20 @@
 """The gRPC calls."""
 
+import asyncio
 import functools
-from collections.abc import AsyncIterator, Awaitable, Callable
+import urllib.parse
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any
 
 import grpc
 
 from callmodule._formats.protos import Message
 from callmodule._server import descriptions
-from callmodule._server.refusals import message_of, status_of
+from callmodule._server.admission import BODY_SECONDS, too_slow
+from callmodule._server.models.sequences import Caller
+from callmodule._server.ordering import Place
+from callmodule._server.refusals import CLIENT_GONE, Refusal, message_of, status_of
 from callmodule._server.service import Service
 from callmodule._server.settings import Settings
 from callmodule._server.transports import grpc_messages
@@ -21,6 +27,7 @@ _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
     404: grpc.StatusCode.NOT_FOUND,
+    408: grpc.StatusCode.DEADLINE_EXCEEDED,
     413: grpc.StatusCode.RESOURCE_EXHAUSTED,
     503: grpc.StatusCode.UNAVAILABLE,
     504: grpc.StatusCode.DEADLINE_EXCEEDED,
@@ -28,6 +35,17 @@ _CODES = {
 _IDLE_CHANNEL_SECONDS = 300
 _LONGEST_DETAILS = 2000
 """They travel in a header, and clients refuse large ones."""
+_MOST_READ_AHEAD, _READ_AHEAD_BYTES = 256, 16 << 20
+"""A stream's steps are read before their turn, so that one that comes by another way cannot pass them."""
+
+
+@dataclass
+class _Arrival:
+    place: Place
+    size: int = 0
+    request: Message = None
+    error: Exception | None = None
+    """Why there is no request."""
 
 
 class _Calls:
@@ -44,8 +62,10 @@ class _Calls:
             "RepositoryIndex": ("IndexRequest", self._index),
         }
         calls: dict[str, Any] = {name: functools.partial(self._read, *how) for name, how in reads.items()}
-        calls |= {"ServerLive": self._live, "ServerReady": self._ready, "ModelInfer": self._infer}
+        calls |= {"ServerLive": self._live, "ServerReady": self._ready}
         handlers = {name: grpc.unary_unary_rpc_method_handler(_with_status(call)) for name, call in calls.items()}
+        # On the wire this is a unary call. As a stream, it reaches us when it begins, and also if it is too large.
+        handlers["ModelInfer"] = grpc.stream_unary_rpc_method_handler(_with_status(self._infer))
         return handlers | {"ModelStreamInfer": grpc.stream_stream_rpc_method_handler(self._stream)}
 
     async def _live(self, data: bytes, context: Any) -> Any:
@@ -81,34 +101,104 @@ class _Calls:
     def _index(self, asked: Message) -> Message:
         return CLASSES["IndexResponse"](models=descriptions.index(self._models, asked.ready))
 
-    async def _infer(self, data: bytes, context: Any, ids: list[str] | None = None) -> bytes:
-        """The request's id is added to `ids` once it is known."""
-        caller = _caller(context)
-        with self._service.authorized(*caller):
-            request = await offloaded(len(data), grpc_messages.parsed, "Request", data)
-        if ids is not None:
-            ids.append(request.id)
-        with self._service.visit(*caller, request.model_name, request.model_version or None) as visit:
-            visit.hold_body(len(data))
+    async def _infer(self, _: object, context: Any) -> bytes:
+        async with Place(self._service.line, Caller(_host_of(context))) as place:
+            with self._service.authorized(*_caller(context)):
+                place.join()
+                data = await _only_message(context)
+            arrival = await self._arrived(data, place, context)
+            del data
+            return await self._answer(arrival, context)
+
+    async def _arrived(self, data: bytes, place: Place, context: Any) -> _Arrival:
+        try:
+            with self._service.authorized(*_caller(context)):
+                place.join()
+                place.is_uploading = False
+                request = await offloaded(len(data), grpc_messages.parsed, "Request", data)
+        except Exception as error:
+            place.lose()
+            return _Arrival(place, error=error)
+        served = self._models.served.get(request.model_name)
+        if served is not None:
+            place.go_to(served)
+        place.identify(grpc_messages.step_of(request) if served and served.has_state else None)
+        return _Arrival(place, len(data), request)
+
+    async def _answer(self, arrival: _Arrival, context: Any) -> bytes:
+        """The request is taken out of `arrival`, so that it is freed once it is decoded."""
+        if arrival.error is not None:
+            raise arrival.error
+        request, arrival.request = arrival.request, None
+        model = (request.model_name, request.model_version or None)
+        with self._service.visit(*_caller(context), *model, arrival.place) as visit:
+            visit.hold_body(arrival.size)
             with visit.queued():
-                inference = await offloaded(len(data), grpc_messages.decode, request)
+                inference = await offloaded(arrival.size, grpc_messages.decode, request)
                 del request
                 head, results = await visit.infer(inference)
                 size = sum(array.nbytes for array in results.values())
                 return await offloaded(size, grpc_messages.encode, head, results)
 
-    async def _stream(self, requests: AsyncIterator[bytes], context: Any) -> AsyncIterator[bytes]:
-        """One request at a time, so that the steps of a sequence keep their order."""
-        async for data in requests:
-            ids: list[str] = []
-            try:
-                streamed = CLASSES["Streamed"](response=await self._infer(data, context, ids))
-            except Exception as error:
-                if status_of(error) == 401:
-                    await _abort(context, error)
-                named = grpc_messages.encode({"id": ids[0]} if ids else {}, {})
-                streamed = CLASSES["Streamed"](error_message=message_of(error), response=named)
-            yield streamed.SerializeToString()
+    async def _stream(self, _: object, context: Any) -> None:
+        """Its requests are answered one at a time."""
+        caller, arrivals = Caller(_host_of(context), is_stream=True), asyncio.Queue[_Arrival | None]()
+        reader, is_broken = asyncio.create_task(self._read_ahead(caller, context, arrivals)), True
+        try:
+            while arrival := await arrivals.get():
+                await context.write(await self._streamed_answer(arrival, context))
+                arrivals.task_done()
+            is_broken = False
+        finally:
+            reader.cancel()
+            await self._service.line.end_stream(caller, is_broken)
+
+    async def _read_ahead(self, caller: Caller, context: Any, arrivals: "asyncio.Queue[_Arrival | None]") -> None:
+        ahead = 0
+        try:
+            data = await context.read()
+            if data is grpc.aio.EOF and self._service.admits(_caller(context)[0]):
+                Place(self._service.line, caller).join()  # Its first message may have been too large.
+            while data is not grpc.aio.EOF:
+                place = Place(self._service.line, caller)
+                ahead = len(data) + (ahead if arrivals.qsize() else 0)
+                arrivals.put_nowait(await self._arrived(data, place, context))
+                del data
+                if place.step is None or arrivals.qsize() >= _MOST_READ_AHEAD or ahead > _READ_AHEAD_BYTES:
+                    await arrivals.join()
+                data = await context.read()
+        finally:
+            arrivals.put_nowait(None)
+
+    async def _streamed_answer(self, arrival: _Arrival, context: Any) -> Any:
+        id_ = "" if arrival.error else arrival.request.id
+        try:
+            async with arrival.place:
+                return CLASSES["Streamed"](response=await self._answer(arrival, context)).SerializeToString()
+        except Exception as error:
+            if status_of(error) == 401:
+                await _abort(context, error)
+            named = grpc_messages.encode({"id": id_}, {})
+            return CLASSES["Streamed"](error_message=message_of(error), response=named).SerializeToString()
+
+
+async def _only_message(context: Any) -> Any:
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            data = await context.read()
+    except TimeoutError:
+        raise too_slow() from None
+    if data is not grpc.aio.EOF:
+        return data
+    if context.time_remaining() == 0:
+        raise Refusal(CLIENT_GONE, "the client has gone")
+    # gRPC does not say which.
+    raise Refusal(413, "the message is larger than the limit, or its client has cancelled it")
+
+
+def _host_of(context: Any) -> str:
+    """As HTTP gives it. A peer is `ipv4:HOST:PORT` or `ipv6:[HOST]:PORT`, with escapes."""
+    return urllib.parse.unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
 
 
 def _caller(context: Any) -> tuple[str, str]:
@@ -120,8 +210,8 @@ async def _abort(context: Any, error: Exception) -> None:
     await context.abort(_CODES.get(status_of(error), grpc.StatusCode.INTERNAL), message_of(error)[:_LONGEST_DETAILS])
 
 
-def _with_status(call: Callable[[bytes, Any], Awaitable[bytes]]) -> Callable[[bytes, Any], Awaitable[bytes | None]]:
-    async def handler(data: bytes, context: Any) -> bytes | None:
+def _with_status(call: Callable[[Any, Any], Awaitable[bytes]]) -> Callable[[Any, Any], Awaitable[bytes | None]]:
+    async def handler(data: Any, context: Any) -> bytes | None:
         try:
             return await call(data, context)
         except Exception as error:

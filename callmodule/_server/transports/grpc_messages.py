@@ -13,6 +13,7 @@ from callmodule._formats import protos
 from callmodule._formats.protos import Message
 from callmodule._server import inference
 from callmodule._server.inference import DATATYPES, Declared, Inference
+from callmodule._server.messages import Step
 from callmodule.errors import ArgumentError
 
 CLASSES = protos.classes(
@@ -112,9 +113,22 @@ def decode(request: Message) -> Inference:
     return Inference(request.id or None, inputs, outputs, inference.step_of(_parameters(request.parameters)))
 
 
+def step_of(request: Message) -> Step | None:
+    """Also of a request that `decode` refuses, for its tensors or for a parameter."""
+    given = _values(request.parameters)
+    id_ = given.get("sequence_id")
+    if not id_ or not isinstance(id_, int | str):
+        return None
+    return Step(id_, bool(given.get("sequence_start")), bool(given.get("sequence_end")))
+
+
 def _parameters(entries: Iterable[Message]) -> Mapping[str, Any]:
+    return inference.supported(_values(entries))
+
+
+def _values(entries: Iterable[Message]) -> dict[str, Any]:
     """False, 0 and the empty string all come out as None."""
-    return inference.supported({e.key: next((value for _, value in e.value.ListFields()), None) for e in entries})
+    return {entry.key: next((value for _, value in entry.value.ListFields()), None) for entry in entries}
 
 
 def _from_contents(data: bytes, tensor: Declared) -> Array:

@@ -1,8 +1,9 @@
 """The HTTP routes."""
 
 import asyncio
+import contextlib
 import json
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -14,15 +15,19 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from callmodule._server import descriptions
-from callmodule._server.admission import check_body
+from callmodule._server.admission import BODY_SECONDS, check_body, too_slow
 from callmodule._server.inference import Inference
+from callmodule._server.models.sequences import Caller
+from callmodule._server.ordering import Place
 from callmodule._server.refusals import CLIENT_GONE, Refusal, message_of, status_of
 from callmodule._server.service import Service, Visit
 from callmodule._server.transports import json_bodies, json_numbers
 from callmodule._server.transports.json_bodies import Parts
 from callmodule._server.transports.offloading import ANY_SIZE, offloaded
+from callmodule._server.transports.skimming import Skimmer
 
-_BODY_SECONDS = 60
+_SKIM_SECONDS = 2
+"""How long a body that is refused anyway is searched for its sequence."""
 _WRITE_BYTES = 256 << 10
 _HEADER_LENGTH = "Inference-Header-Content-Length"
 
@@ -86,7 +91,7 @@ class _Routes:
         return Response(self._service.metrics(), media_type=CONTENT_TYPE_LATEST)
 
     async def index(self, request: Request) -> Response:
-        asked = json_numbers.loads(await _body(request, 4096, lambda _: None) or b"{}")
+        asked = json_numbers.loads(await _body(request, request.stream(), 4096, lambda _: None) or b"{}")
         only_ready = isinstance(asked, dict) and asked.get("ready") is True
         return _json(descriptions.index(self._service.models, only_ready))
 
@@ -111,19 +116,49 @@ class _Routes:
         return _json(descriptions.statistics(self._service.models, *_model_of(request)))
 
     async def infer(self, request: Request) -> Response:
-        authorization = request.headers.get("authorization", "")
         try:
-            with self._service.visit(authorization, _client_of(request), *_model_of(request)) as visit:
-                body = [await _body(request, visit.settings.max_body, visit.hold)]
-                with visit.queued():
-                    return await _unless_gone(request, _answer(request, visit, body))
+            async with Place(self._service.line, Caller(_client_of(request))) as place:
+                return await self._infer(request, place)
         except Exception as error:
             return _error(error)
+
+    async def _infer(self, request: Request, place: Place) -> Response:
+        authorization, chunks = request.headers.get("authorization", ""), _skimmed(request, place)
+        try:
+            with self._service.visit(authorization, place.caller.host, *_model_of(request), place) as visit:
+                body = [await _body(request, chunks, visit.settings.max_body, visit.hold)]
+                with visit.queued():
+                    return await _unless_gone(request, _answer(request, visit, body))
+        except Refusal:
+            with contextlib.suppress(TimeoutError, ClientDisconnect):
+                async with asyncio.timeout(_SKIM_SECONDS):
+                    while place.is_in_line and await anext(chunks, None) is not None:
+                        pass
+            raise
+
+
+async def _skimmed(request: Request, place: Place) -> AsyncIterator[bytes]:
+    """The body's chunks. For a model with state, they also tell the place which sequence it is of."""
+    is_compressed = _encoding_of(request) != "identity"
+    skimmer = Skimmer(is_compressed) if place.is_in_line else None
+    async for chunk in request.stream():
+        if skimmer is not None and chunk:
+            if is_compressed:
+                await asyncio.to_thread(skimmer.feed, chunk)
+            else:
+                skimmer.feed(chunk)
+            place.glimpse(skimmer.step)
+        yield chunk
+    place.is_uploading, place.is_legible = False, skimmer is not None and skimmer.is_whole
+
+
+def _encoding_of(request: Request) -> str:
+    return request.headers.get("content-encoding", "identity").lower()
 
 
 async def _answer(request: Request, visit: Visit, body: list[bytes]) -> Response:
     """The body is taken out of its list, so that it is freed once it is parsed."""
-    encoding = request.headers.get("content-encoding", "identity").lower()
+    encoding = _encoding_of(request)
 
     def decode() -> tuple[Inference, Mapping[str | None, bool]]:
         limit = visit.settings.max_body
@@ -142,18 +177,18 @@ async def _answer(request: Request, visit: Visit, body: list[bytes]) -> Response
     return _InParts(parts, headers, "application/json" if length is None else "application/octet-stream")
 
 
-async def _body(request: Request, limit: int, hold: Callable[[int], None]) -> bytes:
+async def _body(request: Request, arriving: AsyncIterator[bytes], limit: int, hold: Callable[[int], None]) -> bytes:
     chunks, size = [], 0
     check_body(int(request.headers.get("content-length", 0)), limit)
     try:
-        async with asyncio.timeout(_BODY_SECONDS):
-            async for chunk in request.stream():
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in arriving:
                 chunks.append(chunk)
                 size += len(chunk)
                 check_body(size, limit)
                 hold(size)
     except TimeoutError:
-        raise Refusal(408, f"the body did not arrive within {_BODY_SECONDS} s") from None
+        raise too_slow() from None
     except ClientDisconnect:
         raise Refusal(CLIENT_GONE, "the client has gone") from None
     return b"".join(chunks)

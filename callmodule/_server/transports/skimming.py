@@ -1,0 +1,59 @@
+"""Finding a request's sequence in an HTTP body as it arrives, also in one that is too large or cannot be parsed."""
+
+import json
+import re
+import zlib
+
+from callmodule._server.messages import Step
+
+_PARAMETER = re.compile(rb'"sequence_(id|start)"\s*:\s*("(?:[^"\\]|\\.){0,800}"|-?\w{1,128}(?=\W))')
+_OVERLAP = 2048
+"""A parameter may lie across two pieces."""
+_PIECE, _MOST_DECOMPRESSED = 1 << 20, 256 << 20
+
+
+class Skimmer:
+    def __init__(self, is_compressed: bool) -> None:
+        self._stream = zlib.decompressobj(zlib.MAX_WBITS | 32) if is_compressed else None
+        self._tail, self._room = b"", _MOST_DECOMPRESSED
+        self._id: int | str | None = None
+        self._is_start = False
+
+    @property
+    def step(self) -> Step | None:
+        return Step(self._id, self._is_start, is_end=False) if self._id else None
+
+    @property
+    def is_whole(self) -> bool:
+        """Once the body has ended: whether all of it was searched."""
+        return self._stream is None or self._stream.eof
+
+    def feed(self, chunk: bytes) -> None:
+        if self._stream is None:
+            self._search(chunk)
+            return
+        while chunk and self._room > 0 and not self._stream.eof:
+            try:
+                piece = self._stream.decompress(chunk, _PIECE)
+            except zlib.error:
+                self._room = 0
+                return
+            self._search(piece)
+            chunk, self._room = self._stream.unconsumed_tail, self._room - len(piece)
+
+    def _search(self, piece: bytes) -> None:
+        text = self._tail + piece
+        self._tail = text[-_OVERLAP:]
+        for name, value in _PARAMETER.findall(text):
+            if name == b"start":
+                self._is_start |= value != b"false"
+            elif self._id is None:  # Binary data comes after the JSON, and may hold any text.
+                self._id = _id_of(value)
+
+
+def _id_of(text: bytes) -> int | str | None:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        return None
+    return value if type(value) in (int, str) else None
