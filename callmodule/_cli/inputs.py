@@ -1,8 +1,6 @@
 """A model's inputs from the command line: files, literals, and random arrays."""
 
-import json
 import os
-import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +8,7 @@ from typing import Any
 import click
 import numpy as np
 
+from callmodule._cli.literals import Literal
 from callmodule._core import samples, signature
 from callmodule._core.dtypes import Array
 from callmodule._core.program import Format
@@ -84,28 +83,20 @@ def gather(specs: Sequence[Spec], words: Sequence[str], last: Collection[str] = 
             f"got {len(found) + len(unnamed)} inputs, but the model takes {len(specs)}: {listed(specs)}"
         )
     return {
-        at: array_files.as_declared(value, specs[at].dtype)
+        at: value.for_input(specs[at])
+        if isinstance(value, Literal)
+        else array_files.as_declared(value, specs[at].dtype)
         for at, value in (found | dict(zip(free, unnamed, strict=False))).items()
     }
 
 
 def _value(text: str) -> Any:
     if not os.path.exists(text):
-        try:
-            literal = json.loads(re.sub(r"\b(True|False|nan|inf)\b|(?<![0-9])\.(?=[0-9])|\.(?![0-9])", _as_json, text))
-        except (ValueError, RecursionError):
-            literal = None
-        if isinstance(literal, int | float | list):
+        if literal := Literal.parse(text):
             return literal
         if text.lstrip().startswith("["):
             raise ArgumentError(f"{text[:60]!r} is neither a file nor a literal such as 3, 0.5, true or [[1,2],[3,4]]")
     return array_files.read(Path(text))
-
-
-def _as_json(found: re.Match[str]) -> str:
-    if found[0] == ".":
-        return "0." if found.string[found.end() :][:1].isdigit() else ".0"
-    return {"True": "true", "False": "false", "nan": "NaN", "inf": "Infinity"}[found[0]]
 
 
 def _one_array(value: Any, name: str, path: str) -> Any:

@@ -75,13 +75,17 @@ def command(path: Path, words: tuple[str, ...], target: Path | None, read: dict[
         )
         return
     for summary, array in zip(summaries, results.values(), strict=True):
-        figures = [f"{key} {summary[key]:.6g}" for key in ("min", "mean", "max", "non_finite") if key in summary]
+        figures = [f"{key} {_figure(summary[key])}" for key in ("min", "mean", "max", "non_finite") if key in summary]
         output.say(f"{summary['name']}: {describe(array.shape, array.dtype)}  {'  '.join(figures)}".rstrip())
         click.echo("  " + np.array2string(array, threshold=_SHOWN, edgeitems=2, max_line_width=110, prefix="  "))
     store = (
         "from the bundle" if model.engine.store.shipped.keys() & dict(model.engine.memory.items()) else "from the cache"
     )
     click.echo(f"ran on {platform} in {seconds:.2f} s ({'compiled' if model.engine.stats.compiles else store})")
+
+
+def _figure(value: float) -> str:
+    return f"{value:d}" if isinstance(value, int) else f"{value:.6g}"
 
 
 def _cluster(flags: dict[str, Any]) -> Cluster | None:
@@ -93,7 +97,8 @@ def _cluster(flags: dict[str, Any]) -> Cluster | None:
 
 def _summary(name: str, array: Array) -> dict[str, Any]:
     summary: dict[str, Any] = {"name": name, "shape": array.shape, "dtype": array.dtype.name}
-    plain = array if dtypes.is_builtin(array.dtype) else array.astype(np.float32)
+    wider = np.int8 if dtypes.is_integer(array.dtype) else np.float32
+    plain = array if dtypes.is_builtin(array.dtype) else array.astype(wider)
     if array.size <= _SHOWN:
         summary["values"] = plain.tolist()
     finite = plain[np.isfinite(plain)]

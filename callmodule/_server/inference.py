@@ -1,12 +1,12 @@
 """A request as the service sees it, and the rules for its tensors that every transport shares."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from callmodule._core import dtypes
+from callmodule._core import decimals, dtypes
 from callmodule._core.dtypes import Array, DType
 from callmodule._core.signature import Spec
 from callmodule._server.messages import Step
@@ -95,14 +95,16 @@ class Declared(NamedTuple):
         flat = np.frombuffer(data, np.uint8) != 0 if self.dtype.kind == "b" else np.frombuffer(data, self.dtype)
         return flat.reshape(self.shape)
 
-    def from_numbers(self, numbers: list[Any]) -> Array:
-        """A flat array of some of the input's values."""
+    def from_numbers(self, numbers: list[Any], texts: Callable[[], Sequence[bytes]] | None = None) -> Array:
+        """A flat array of some of the input's values. If they were parsed, `texts` gives them as they were written."""
         is_float = dtypes.is_float(self.dtype)
         allowed = {bool} if self.dtype.kind == "b" else {int, float} if is_float else {int}
         if not set(map(type, numbers)) <= allowed:
             raise self.holds(f"something that is not {DATATYPES[self.dtype]}")
         try:
             exact = np.array(numbers, np.float64 if is_float else self.dtype)
+            if is_float and texts is not None:
+                exact = decimals.safe_to_round(exact, self.dtype, texts)
             with np.errstate(over="ignore"):
                 rounded = exact.astype(self.dtype)
             if is_float and (np.isfinite(exact) != np.isfinite(rounded)).any():

@@ -17,7 +17,7 @@ from callmodule._server.transports import json_numbers
 from callmodule.errors import ArgumentError
 
 Parts: TypeAlias = Sequence[bytes | memoryview]
-_DATA = re.compile(rb'"data"\s*:\s*(?=\[)')
+_DATA = re.compile(rb'"(?:d|\\u0064)(?:a|\\u0061)(?:t|\\u0074)(?:a|\\u0061)"\s*:\s*(?=\[)')
 _CUT_OUT = secrets.token_hex(8)
 """It begins the strings that stand for the lists of data, so that no string of a request can pass for one."""
 
@@ -111,9 +111,8 @@ def _declared(entry: Any) -> tuple[Declared, int | None]:
 def _from_json(data: Any, body: bytes, spans: dict[str, tuple[int, int]], tensor: Declared) -> Array:
     if type(data) is str and data in spans:
         return json_numbers.read(body, *spans[data], tensor)
-    # The list was not cut out: its key was written with escapes, or it holds something else than numbers.
-    text = json.dumps(typed(data, list, f"the data of {tensor.name}")).encode()
-    return json_numbers.read(text, 0, len(text), tensor)
+    typed(data, list, f"the data of {tensor.name}")
+    raise tensor.holds(f"something that is not {DATATYPES[tensor.dtype]}")  # Any list of numbers was cut out.
 
 
 def _wanted(request: Mapping[str, Any]) -> dict[str | None, bool]:

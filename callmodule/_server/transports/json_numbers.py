@@ -18,6 +18,10 @@ _PIECE = 1 << 15
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
 _BRACKETS_TO_SPACES = bytes.maketrans(b"[]", b"  ")
 _MISPLACED_BRACKET = re.compile(rb"[^\[,\s]\s*\[|\]\s*[^\],\s]")
+_MINUS_ZERO = re.compile(rb"-0(?![0-9.eE])(?<![eE]-0)")
+"""Parsers take it for an integer, which has no sign."""
+_SHORTEST, _LONGER = b"7.038531e-26", b"7.0385307e-26"
+"""The one float32 whose shortest digits give its neighbour to a client that reads them as a double first."""
 _SPELLED = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 """JSON has no such numbers. NumPy converts these strings, so both Triton's and KServe's clients read them."""
 
@@ -48,16 +52,24 @@ def read(body: bytes, start: int, end: int, tensor: Declared) -> Array:
     for piece in _pieces(body, start, end, tensor):
         if is_nested and _MISPLACED_BRACKET.search(piece):
             raise tensor.not_filled()
-        numbers = loads(b"[%b]" % piece.translate(_BRACKETS_TO_SPACES))
-        if b'"' in piece:
-            numbers = [_SPELLED.get(item, item) if type(item) is str else item for item in numbers]
-        flat[filled : filled + len(numbers)] = values = tensor.from_numbers(numbers)
+        values = _values(piece.translate(_BRACKETS_TO_SPACES), tensor)
+        flat[filled : filled + len(values)] = values
         if np.count_nonzero(np.isinf(values)) > piece.count(b"Infinity"):
             raise tensor.holds("a number that does not fit any float")
-        filled += len(numbers)
+        filled += len(values)
     if filled != tensor.elements:
         raise tensor.not_filled()
     return flat.reshape(tensor.shape)
+
+
+def _values(text: bytes, tensor: Declared) -> Array:
+    numbers = loads(b"[%b]" % text)
+    if b'"' in text:
+        numbers = [_SPELLED.get(item, item) if type(item) is str else item for item in numbers]
+    values = tensor.from_numbers(numbers, lambda: text.split(b","))
+    if dtypes.is_float(tensor.dtype) and not values.all() and _MINUS_ZERO.search(text):
+        return _values(_MINUS_ZERO.sub(b"-0.0", text), tensor)
+    return values
 
 
 def _pieces(body: bytes, start: int, end: int, tensor: Declared) -> Iterator[bytes]:
@@ -94,6 +106,8 @@ def written(array: Array) -> Iterator[bytes]:
         part = flat[start : start + _PIECE // 4]
         part = part.astype(np.float32) if is_float and part.itemsize == 2 else part
         text = orjson.dumps(part, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1]
+        if part.dtype == np.float32:
+            text = text.replace(_SHORTEST, _LONGER)
         if b"null" in text:
             spelled = json.dumps(part[~np.isfinite(part)].tolist())[1:-1].encode().split(b", ")
             text = text.replace(b"null", b'"%b"') % tuple(spelled)
