@@ -1,4 +1,4 @@
-"""A sequence's steps run in the order of their arrival, and none is answered from a state that its client cannot expect.
+"""A sequence's steps run in the order of their arrival, and none is answered from a wrong state.
 
 The model appends a digit to its state, so an answer spells the steps that were taken.
 """
@@ -79,7 +79,8 @@ def step(server, *arguments, **options):
 
 
 def started(server):
-    assert step(server, id_ := next(IDS), 1, start=True) == 1
+    id_ = next(IDS)
+    assert step(server, id_, 1, start=True) == 1
     return id_
 
 

@@ -2,12 +2,12 @@
 
 import importlib
 import signal
-import sys
 import warnings
 from typing import Any
 
 import click
 
+from callmodule._cli import output
 from callmodule._core.escaping import printable
 from callmodule._core.version import __version__
 from callmodule.errors import CallModuleError
@@ -60,6 +60,5 @@ def main() -> None:
     # Python's own handler cannot run while XLA compiles or loops.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {printable(str(message))}", err=True)
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    output.check_standard_output()
     commands(prog_name="callmodule")

@@ -1,6 +1,7 @@
 """What commands print and write."""
 
 import contextlib
+import io
 import json
 import math
 import os
@@ -16,7 +17,23 @@ import click
 
 from callmodule._core import files
 from callmodule._core.escaping import printable
-from callmodule.errors import CallModuleError
+
+
+class _StandardOutput(io.FileIO):
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:  # click ends quietly on this.
+            raise
+        except OSError as error:
+            _send_nowhere(self.fileno())  # Python would try the rest again as it exits.
+            raise click.ClickException(f"cannot write to standard output: {error.strerror}") from None
+
+
+def check_standard_output() -> None:
+    """From now on, a write that fails ends the command. Unbuffered, Python's own stream would ignore a short one."""
+    stream = io.BufferedWriter(_StandardOutput(sys.stdout.fileno(), "w", closefd=False))
+    sys.stdout = io.TextIOWrapper(stream, sys.stdout.encoding, "backslashreplace", line_buffering=True)
 
 
 def say(text: str) -> None:
@@ -50,14 +67,10 @@ def writing(path: Path | None) -> Iterator[BinaryIO]:
     """A file that appears only if the block succeeds, or standard output."""
     if path is None or str(path) == "-":
         yield sys.stdout.buffer
+        sys.stdout.buffer.flush()
         return
-    try:
-        is_special = path.exists() and not path.is_file()
-        mode = path.stat().st_mode & 0o777 if path.is_file() else 0o666
-        with unwinding(), path.open("wb") if is_special else files.replacing(path.resolve(), mode) as file:
-            yield file
-    except OSError as error:
-        raise CallModuleError(f"cannot write {path}: {error.strerror or error}") from None
+    with unwinding(), files.writing(path) as file:
+        yield file
 
 
 @contextlib.contextmanager
@@ -121,10 +134,14 @@ def deadline(seconds: float | None) -> Iterator[None]:
 def native_output_hidden() -> Iterator[None]:
     """Gloo announces each connection on standard output."""
     saved = os.dup(1)
-    with open(os.devnull, "wb") as nowhere:
-        os.dup2(nowhere.fileno(), 1)
+    _send_nowhere(1)
     try:
         yield
     finally:
         os.dup2(saved, 1)
         os.close(saved)
+
+
+def _send_nowhere(descriptor: int) -> None:
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), descriptor)

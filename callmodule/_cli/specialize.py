@@ -9,7 +9,7 @@ from callmodule._api import loading
 from callmodule._api.specializing import specialize
 from callmodule._cli import inputs, options, output
 from callmodule._compiler import static
-from callmodule._core import signature
+from callmodule._core import files, signature
 from callmodule._formats import array_files
 from callmodule._runtime.arguments import conform
 
@@ -79,5 +79,7 @@ def command(path: Path, target: Path | None, weights_out: Path | None, read: dic
     with contextlib.ExitStack() as stack:
         if weights_out is not None:
             suffix = ".npz" if weights_out.suffix == ".npz" else ".safetensors"
-            array_files.write(stack.enter_context(output.writing(weights_out)), result.weights, suffix)
+            array_files.write(file := stack.enter_context(output.writing(weights_out)), result.weights, suffix)
+            if str(weights_out) != "-":
+                files.store(file)  # The module must not be replaced unless its weights can be.
         output.write_module(target, result.module, is_text=form in ("text", "hlo"))

@@ -1,6 +1,7 @@
 """Models in a .zip, a .tar or a .gz, as model hubs ship them. A member's name is never used as a path."""
 
 import contextlib
+import errno
 import gzip
 import io
 import posixpath
@@ -39,6 +40,12 @@ def unpacked(file: IO[bytes], size: int) -> Iterator[tuple[str, IO[bytes]]]:
                     yield name, copy
     except (EOFError, gzip.BadGzipFile, zlib.error, zipfile.BadZipFile, tarfile.TarError) as error:
         raise CallModuleError(f"the archive is truncated or damaged ({gist(error)}); download it again") from None
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise CallModuleError(
+            f"cannot unpack the archive in {tempfile.gettempdir()}: {error.strerror}; set TMPDIR to another folder"
+        ) from None
     except RuntimeError as error:
         raise CallModuleError(f"the archive cannot be unpacked here ({gist(error)}); unpack it yourself") from None
 

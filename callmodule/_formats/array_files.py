@@ -8,6 +8,7 @@ import sys
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -123,7 +124,8 @@ def write(file: BinaryIO, arrays: Mapping[str, Array], suffix: str) -> None:
     elif suffix == ".npz":
         _write_npz(file, arrays)
     elif len(arrays) == 1:
-        np.save(file, _storable(*arrays.values()), allow_pickle=False)
+        # NumPy writes to a real file through C's stdio, and does not notice if the last bytes fail.
+        np.lib.format.write_array(SimpleNamespace(write=file.write), _storable(*arrays.values()), allow_pickle=False)
     else:
         raise CallModuleError(f"a .npy file holds one array, and there are {len(arrays)}; write a .npz file")
 

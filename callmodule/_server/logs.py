@@ -44,9 +44,10 @@ class _Lines(logging.Handler):
             self.waiting.put(json.dumps(entry | fields) if self._as_json else f"{time} {printable(message)}")
 
     def write_all(self) -> None:
-        with open(os.dup(2), "w", encoding="utf-8", buffering=1) as stream:
+        with contextlib.suppress(OSError), open(os.dup(2), "w", encoding="utf-8", buffering=1) as stream:
             for line in iter(self.waiting.get, None):
-                stream.write(f"{line}\n")
+                with contextlib.suppress(OSError):  # A full disk may have room again later.
+                    stream.write(f"{line}\n")
 
 
 @contextlib.contextmanager

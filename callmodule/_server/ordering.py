@@ -1,7 +1,7 @@
 """The order of a sequence's steps, and what a step that is not answered does to the later ones.
 
-A request takes its place in the line when it begins to arrive, which is before anyone knows whether it is a step. A step
-then waits for each earlier request that is of its sequence, or that may still turn out to be.
+A request takes its place in the line when it begins to arrive, which is before anyone knows whether it is a step.
+A step then waits for each earlier request that is of its sequence, or that may still turn out to be.
 """
 
 import asyncio

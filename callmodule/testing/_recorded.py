@@ -38,10 +38,10 @@ def write(path: Path, cases: Sequence[Case]) -> None:
     arrays["manifest"] = np.frombuffer(json.dumps({"version": VERSION, "cases": entries}).encode(), np.uint8)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with files.replacing(path) as file:
-            array_files.write(file, arrays, ".npz")
     except OSError as error:
         raise CallModuleError(f"cannot write {path}: {error.strerror}") from None
+    with files.writing(path) as file:
+        array_files.write(file, arrays, ".npz")
 
 
 def read(path: Path) -> list[Case]:

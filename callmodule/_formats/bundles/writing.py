@@ -30,8 +30,7 @@ def write(path: Path, content: Manifest, values: Mapping[str, Weight]) -> None:
     try:
         if path.exists() and not path.is_file():
             raise CallModuleError(f"cannot write {path}: it is not a regular file")
-        mode = path.stat().st_mode & 0o777 if path.exists() else 0o666
-        with files.replacing(path.resolve(), mode) as file:
+        with files.writing(path) as file:
             _write_archive(file, _members(content, values))
             _seal(file)
     except (OSError, ValueError) as error:
@@ -76,5 +75,3 @@ def _seal(file: BinaryIO) -> None:
     body = file.seek(-sealed.SEAL_BYTES, os.SEEK_END)
     with open(file.name, "rb") as written:
         file.write(sealed.digest_of_start(written.fileno(), body).encode())
-    file.flush()
-    os.fsync(file.fileno())
