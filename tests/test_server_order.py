@@ -134,6 +134,18 @@ def test_a_small_step_does_not_overtake_a_large_one(server, route):
         assert [each() for each in steps] == [1, 12, 123, 1234]
 
 
+@pytest.mark.parametrize("is_new_first", [True, False])
+def test_steps_keep_their_order_between_a_new_connection_and_an_old_one(server, is_new_first):
+    for _ in range(10):
+        old = post(server, *body(id_ := next(IDS), 1, start=True))
+        old.getresponse().read()
+        connections = [server.connect(), old] if is_new_first else [old, server.connect()]
+        for connection, (data, _) in zip(connections, [body(id_, 2, 1000), body(id_, 3)], strict=True):
+            connection.request("POST", "/v2/models/m/infer", data)
+        assert list(map(answer, connections)) == [12, 123]
+        server.infer("m", [0], sequence_id=id_, sequence_end=True)
+
+
 def test_a_step_does_not_overtake_those_that_wait_in_a_stream(server):
     id_ = started(server)
     with sender(server, "stream") as send:

@@ -28,8 +28,9 @@ _NEVER_ARRIVED = (408, CLIENT_GONE)
 class Place:
     """One request in the line. As a context, it lasts until the request is answered or has failed."""
 
-    def __init__(self, line: "Line", caller: Caller) -> None:
-        self._line, self.caller = line, caller
+    def __init__(self, line: "Line", caller: Caller, reserved: "Place | None" = None) -> None:
+        """If it joins the line while `reserved` is there, it takes that one's position."""
+        self._line, self.caller, self._reserved = line, caller, reserved
         self.served: Served | None = None
         self.step: Step | None = None
         """Until the request is parsed, this is a guess from its bytes."""
@@ -54,6 +55,8 @@ class Place:
         return self in self._line.places
 
     def join(self) -> None:
+        if self._reserved is not None and self._reserved.is_in_line:
+            self._line.places = {self if each is self._reserved else each: None for each in self._line.places}
         self._line.places[self] = None
 
     def leave(self) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import resource
 import signal
 import socket
@@ -39,7 +40,7 @@ def serve(settings: Settings) -> None:
 def http_server(service: Service, settings: Settings) -> uvicorn.Server:
     config = uvicorn.Config(
         http.create(service),
-        http=Connection,
+        http=functools.partial(Connection, service.line),  # type: ignore[arg-type]
         ws="none",
         log_config=None,
         log_level="error",
@@ -116,6 +117,8 @@ def _listen(host: str, port: int) -> socket.socket:
         # asyncio turns Nagle's algorithm off only for a socket that names its protocol.
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if hasattr(socket, "TCP_DEFER_ACCEPT"):  # Connections are then accepted in the order of their first requests.
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 1)
         listener.bind(address)
         listener.listen(2048)
     except OSError as error:

@@ -22,6 +22,7 @@ from callmodule._server.ordering import Place
 from callmodule._server.refusals import CLIENT_GONE, Refusal, message_of, status_of
 from callmodule._server.service import Service, Visit
 from callmodule._server.transports import json_bodies, json_numbers
+from callmodule._server.transports.connections import RESERVED
 from callmodule._server.transports.json_bodies import Parts
 from callmodule._server.transports.offloading import ANY_SIZE, offloaded
 from callmodule._server.transports.skimming import Skimmer
@@ -117,7 +118,7 @@ class _Routes:
 
     async def infer(self, request: Request) -> Response:
         try:
-            async with Place(self._service.line, Caller(_client_of(request))) as place:
+            async with Place(self._service.line, Caller(_client_of(request)), request.scope.get(RESERVED)) as place:
                 return await self._infer(request, place)
         except Exception as error:
             return _error(error)
