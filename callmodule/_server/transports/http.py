@@ -124,33 +124,38 @@ class _Routes:
             return _error(error)
 
     async def _infer(self, request: Request, place: Place) -> Response:
-        authorization, chunks = request.headers.get("authorization", ""), _skimmed(request, place)
+        authorization, chunks = request.headers.get("authorization", ""), None
         try:
             with self._service.visit(authorization, place.caller.host, *_model_of(request), place) as visit:
+                chunks = _skimmed(request, place) if place.is_in_line else request.stream()
                 body = [await _body(request, chunks, visit.settings.max_body, visit.hold)]
                 with visit.queued():
                     return await _unless_gone(request, _answer(request, visit, body))
         except Refusal:
-            with contextlib.suppress(TimeoutError, ClientDisconnect):
-                async with asyncio.timeout(_SKIM_SECONDS):
-                    while place.is_in_line and await anext(chunks, None) is not None:
-                        pass
+            if place.is_in_line:
+                await _pass_over(chunks or _skimmed(request, place))
             raise
 
 
 async def _skimmed(request: Request, place: Place) -> AsyncIterator[bytes]:
-    """The body's chunks. For a model with state, they also tell the place which sequence it is of."""
+    """The body's chunks, which also tell the place which sequence it is of."""
     is_compressed = _encoding_of(request) != "identity"
-    skimmer = Skimmer(is_compressed) if place.is_in_line else None
+    skimmer = Skimmer(is_compressed)
     async for chunk in request.stream():
-        if skimmer is not None and chunk:
-            if is_compressed:
-                await asyncio.to_thread(skimmer.feed, chunk)
-            else:
-                skimmer.feed(chunk)
-            place.glimpse(skimmer.step)
+        if is_compressed and chunk:
+            await asyncio.to_thread(skimmer.feed, chunk)
+        else:
+            skimmer.feed(chunk)
+        place.glimpse(skimmer.step)
         yield chunk
-    place.is_uploading, place.is_legible = False, skimmer is not None and skimmer.is_whole
+    place.is_uploading, place.is_legible = False, skimmer.is_whole
+
+
+async def _pass_over(chunks: AsyncIterator[bytes]) -> None:
+    with contextlib.suppress(TimeoutError, ClientDisconnect):
+        async with asyncio.timeout(_SKIM_SECONDS):
+            async for _ in chunks:
+                pass
 
 
 def _encoding_of(request: Request) -> str:
