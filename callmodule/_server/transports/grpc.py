@@ -75,7 +75,7 @@ class _Calls:
         return CLASSES["Flag"](value=self._models.is_ready).SerializeToString()
 
     async def _read(self, kind: str, answer: Callable[[Message], Message], data: bytes, context: Any) -> Any:
-        with self._service.authorized(*_caller(context)):
+        with self._service.authorized(*_credentials(context)):
             return answer(grpc_messages.parsed(kind, data)).SerializeToString()
 
     def _model_ready(self, asked: Message) -> Message:
@@ -102,36 +102,29 @@ class _Calls:
         return CLASSES["IndexResponse"](models=descriptions.index(self._models, asked.ready))
 
     async def _infer(self, _: object, context: Any) -> bytes:
-        async with Place(self._service.line, Caller(_host_of(context))) as place:
-            with self._service.authorized(*_caller(context)):
+        credentials = _credentials(context)
+        async with Place(self._service.line, Caller(_host_of(credentials[1]))) as place:
+            with self._service.authorized(*credentials):
                 place.join()
-                data = await _only_message(context)
-            arrival = await self._arrived(data, place, context)
-            del data
-            return await self._answer(arrival, context)
+                arrival = await self._arrived(await _only_message(context), place)
+            return await self._answer(arrival, credentials)
 
-    async def _arrived(self, data: bytes, place: Place, context: Any) -> _Arrival:
-        try:
-            with self._service.authorized(*_caller(context)):
-                place.join()
-                place.is_uploading = False
-                request = await offloaded(len(data), grpc_messages.parsed, "Request", data)
-        except Exception as error:
-            place.lose()
-            return _Arrival(place, error=error)
+    async def _arrived(self, data: bytes, place: Place) -> _Arrival:
+        place.is_uploading = False
+        request = await offloaded(len(data), grpc_messages.parsed, "Request", data)
         served = self._models.served.get(request.model_name)
         if served is not None:
             place.go_to(served)
         place.identify(grpc_messages.step_of(request) if served and served.has_state else None)
         return _Arrival(place, len(data), request)
 
-    async def _answer(self, arrival: _Arrival, context: Any) -> bytes:
+    async def _answer(self, arrival: _Arrival, credentials: tuple[str, str]) -> bytes:
         """The request is taken out of `arrival`, so that it is freed once it is decoded."""
         if arrival.error is not None:
             raise arrival.error
         request, arrival.request = arrival.request, None
         model = (request.model_name, request.model_version or None)
-        with self._service.visit(*_caller(context), *model, arrival.place) as visit:
+        with self._service.visit(*credentials, *model, arrival.place) as visit:
             visit.hold_body(arrival.size)
             with visit.queued():
                 inference = await offloaded(arrival.size, grpc_messages.decode, request)
@@ -142,7 +135,7 @@ class _Calls:
 
     async def _stream(self, _: object, context: Any) -> None:
         """Its requests are answered one at a time."""
-        caller, arrivals = Caller(_host_of(context), is_stream=True), asyncio.Queue[_Arrival | None]()
+        caller, arrivals = Caller(_host_of(context.peer()), is_stream=True), asyncio.Queue[_Arrival | None]()
         reader, is_broken = asyncio.create_task(self._read_ahead(caller, context, arrivals)), True
         try:
             while arrival := await arrivals.get():
@@ -154,15 +147,21 @@ class _Calls:
             await self._service.line.end_stream(caller, is_broken)
 
     async def _read_ahead(self, caller: Caller, context: Any, arrivals: "asyncio.Queue[_Arrival | None]") -> None:
-        ahead = 0
+        ahead, credentials = 0, _credentials(context)
         try:
             data = await context.read()
-            if data is grpc.aio.EOF and self._service.admits(_caller(context)[0]):
+            if data is grpc.aio.EOF and self._service.admits(credentials[0]):
                 Place(self._service.line, caller).join()  # Its first message may have been too large.
             while data is not grpc.aio.EOF:
                 place = Place(self._service.line, caller)
                 ahead = len(data) + (ahead if arrivals.qsize() else 0)
-                arrivals.put_nowait(await self._arrived(data, place, context))
+                try:
+                    with self._service.authorized(*credentials):
+                        place.join()
+                        arrivals.put_nowait(await self._arrived(data, place))
+                except Exception as error:
+                    place.lose()
+                    arrivals.put_nowait(_Arrival(place, error=error))
                 del data
                 if place.step is None or arrivals.qsize() >= _MOST_READ_AHEAD or ahead > _READ_AHEAD_BYTES:
                     await arrivals.join()
@@ -174,7 +173,8 @@ class _Calls:
         id_ = "" if arrival.error else arrival.request.id
         try:
             async with arrival.place:
-                return CLASSES["Streamed"](response=await self._answer(arrival, context)).SerializeToString()
+                response = await self._answer(arrival, _credentials(context))
+            return CLASSES["Streamed"](response=response).SerializeToString()
         except Exception as error:
             if status_of(error) == 401:
                 await _abort(context, error)
@@ -196,12 +196,13 @@ async def _only_message(context: Any) -> Any:
     raise Refusal(413, "the message is larger than the limit, or its client has cancelled it")
 
 
-def _host_of(context: Any) -> str:
+@functools.lru_cache(1024)
+def _host_of(peer: str) -> str:
     """As HTTP gives it. A peer is `ipv4:HOST:PORT` or `ipv6:[HOST]:PORT`, with escapes."""
-    return urllib.parse.unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
+    return urllib.parse.unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
 
 
-def _caller(context: Any) -> tuple[str, str]:
+def _credentials(context: Any) -> tuple[str, str]:
     """What it sent to authorize itself, and its address."""
     return dict(context.invocation_metadata() or ()).get("authorization", ""), context.peer()
 
