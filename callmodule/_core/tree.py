@@ -17,6 +17,8 @@ class Tree(NamedTuple):
     keys: tuple[str, ...] = ()
     """The children's names, for the kinds that have them."""
     class_name: str = ""
+    possible_fields: tuple[str, ...] = ()
+    """Strings that a custom node stores. They are its fields if it is a namedtuple, which the export does not show."""
 
     def paths(self) -> Iterator[tuple[str, ...]]:
         """The way to each leaf, in flat order."""
@@ -82,7 +84,8 @@ class Tree(NamedTuple):
             return [value[key] for key in self.keys]
         if self.kind == "namedtuple" and all(key in getattr(value, "_fields", ()) for key in self.keys):
             return [getattr(value, key) for key in self.keys]
-        if self.kind in ("custom", "namedtuple") and not isinstance(value, tuple | list):
+        if self.kind in ("custom", "namedtuple"):
+            self._refuse_other_order(getattr(value, "_fields", ()), place)
             value = _registered_children(value)
         if is_dict or not isinstance(value, tuple | list):
             expected = f"dict with the keys: {listed(self.keys)}" if is_dict else f"tuple of {len(self.children)} items"
@@ -90,6 +93,15 @@ class Tree(NamedTuple):
         if len(value) != len(self.children):
             raise ArgumentError(f"{place} must have {len(self.children)} items, but has {len(value)}")
         return value
+
+    def _refuse_other_order(self, fields: Sequence[str], place: str) -> None:
+        """A namedtuple that is taken by position must not have a field where the export may have another."""
+        stored = self.keys or self.possible_fields
+        if any(field in stored and field not in stored[at : at + 1] for at, field in enumerate(fields)):
+            raise ArgumentError(
+                f"{place} has the fields {listed(fields)}, but the export lists {listed(stored)}; "
+                "pass a plain tuple in the order of the export"
+            )
 
 
 LEAF = Tree("leaf")
@@ -113,7 +125,8 @@ def _namedtuple(class_name: str, fields: tuple[str, ...]) -> Any:
 
 def _registered_children(value: Any) -> Any:
     """The children of a custom node. Only a process that already uses jax can know their order."""
-    if "jax" not in sys.modules:
+    # jax would take a dict's values in the order of its keys, which need not be the node's.
+    if "jax" not in sys.modules or type(value) in (tuple, list, dict, collections.OrderedDict, collections.defaultdict):
         return value
     children, _ = sys.modules["jax"].tree_util.tree_flatten(value, is_leaf=lambda node: node is not value)
     return value if len(children) == 1 and children[0] is value else children

@@ -19,6 +19,7 @@ from callmodule._core.dtypes import DType
 from callmodule._core.program import Description, Export, Format, Origin, ReadOptions
 from callmodule._core.signature import Signature, SpecShape
 from callmodule._core.tree import Tree
+from callmodule._formats.readers import jax_fields
 from callmodule._formats.source import Content
 from callmodule._ir import parsing
 from callmodule.errors import CallModuleError
@@ -168,10 +169,10 @@ def read(content: Content, options: ReadOptions) -> Export:
         )
         jax_version = export.bytes(_Slot.JAX_VERSION).decode()
         origin = Origin(Format.JAX_EXPORT, "jax", jax_version, parsing.stablehlo_version(module))
-        return Export(module, Description(convention, _signature(export), origin, devices or 1))
+        return Export(module, Description(convention, _signature(export, module), origin, devices or 1))
 
 
-def _signature(export: _Table) -> Signature:
+def _signature(export: _Table, module: bytes) -> Signature:
     if unique := export.tables(_Slot.UNIQUE_AVALS):
         slots = (_Slot.IN_AVAL_INDICES, _Slot.OUT_AVAL_INDICES)
         inputs, outputs = ([unique[index] for index in export.numbers(slot, numbers.Uint32Flags)] for slot in slots)
@@ -183,6 +184,9 @@ def _signature(export: _Table) -> Signature:
     in_tree, out_tree = _tree(export.table(_Slot.IN_TREE), 0), _tree(export.table(_Slot.OUT_TREE), 0)
     if [child.kind for child in in_tree.children] != ["tuple", "dict"] or in_tree.kind != "tuple":
         raise ValueError("the arguments are not a pair of args and kwargs")
+    if jax_fields.has_candidates(in_tree) or jax_fields.has_candidates(out_tree):
+        with parsing.opened(module) as parsed:
+            in_tree, out_tree = jax_fields.with_namedtuples(parsed, in_tree, out_tree, kept)
     types = {aval: _array_type(aval) for aval in dict.fromkeys([*inputs, *outputs])}
     signature = Signature.from_types([types[a] for a in inputs], [types[a] for a in outputs], in_tree, out_tree, kept)
     keys = [(at, _KEY_KINDS[_dtype_code(aval)]) for at, aval in enumerate(inputs) if _dtype_code(aval) in _KEY_KINDS]
@@ -217,7 +221,7 @@ def _tree(node: _Table, depth: int) -> Tree:
     class_name, keys = node.bytes(3).decode(), _field_names(node.bytes(4), len(children))
     if class_name == "collections.OrderedDict" and len(keys) == len(children):
         return Tree("ordered_dict", children, keys)
-    return Tree("namedtuple" if keys else "custom", children, keys, class_name)
+    return Tree("custom", children, class_name=class_name, possible_fields=keys)
 
 
 def _field_names(auxiliary: bytes, count: int) -> tuple[str, ...]:
