@@ -4,7 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import DATA, assert_close, cli, python, refused
+from helpers import DATA, assert_close, cli, needs_stablehlo, python, refused
 
 import callmodule
 from callmodule._ir import parsing
@@ -43,6 +43,13 @@ def test_chained_modules_each_take_their_own_branch():
 def test_other_ops_are_refused_and_never_skipped(name, message):
     with refused(message):
         callmodule.load(MODELS / name)(np.ones((2, 4)))
+
+
+@needs_stablehlo("1.25.1")
+@pytest.mark.parametrize("use", ["index", "shape", "range", "assertion"])
+def test_a_counter_is_refused_where_it_could_be_folded(use):
+    with refused("changes a variable that its results depend on"):
+        callmodule.load(MODELS / "counter_as_index", signature=use)
 
 
 def test_signatures():

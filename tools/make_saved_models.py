@@ -7,7 +7,6 @@ Each gets an `expected.npz` with inputs, and with the outputs that TensorFlow it
 """
 
 import os
-import shutil
 import sys
 from pathlib import Path
 
@@ -89,6 +88,27 @@ def counter(root):
     return serve, None
 
 
+def counter_as_index(root):
+    """Each signature uses the counter where it could be folded away."""
+    root.count = tf.Variable(1, trainable=False)
+    uses = {
+        "index": lambda y, count: y[:, count],
+        "shape": lambda y, count: tf.tile(y, [1, count]),
+        "range": lambda y, count: tf.range(count),
+        "assertion": lambda y, count: (tf.debugging.Assert(count < 2, ["once"]), y)[1],
+    }
+
+    def stepping(use):
+        def serve(x):
+            count = root.count.read_value()
+            root.count.assign(count + 1)
+            return use(convert(jnp.sin, "b, 4")(x), count)
+
+        return serve
+
+    return {name: stepping(use) for name, use in uses.items()}, None
+
+
 def unused_state(root):
     """Like the seed that Keras advances in a recurrent layer with dropout, even in inference."""
     root.seed = variable(())
@@ -112,12 +132,13 @@ def record(path, runs=True):
 def main(folder):
     # Debug locations would record this machine's paths.
     jax.config.update("jax_traceback_in_locations_limit", 0)
-    shutil.rmtree(folder, ignore_errors=True)
-    for build in (many_dtypes, two_platform_orders, tf_ops, unknown_op, assertion, counter, unused_state):
+    refused = (unknown_op, assertion, counter, counter_as_index)
+    for build in (many_dtypes, two_platform_orders, tf_ops, *refused, unused_state):
         root, path = tf.Module(), folder / build.__name__
-        function, options = build(root)
-        tf.saved_model.save(root, path, tf.function(function, input_signature=[X], autograph=False), options)
-        record(path, runs=build not in (unknown_op, assertion, counter))
+        functions, options = build(root)
+        traced = tf.nest.map_structure(lambda each: tf.function(each, input_signature=[X], autograph=False), functions)
+        tf.saved_model.save(root, path, traced, options)
+        record(path, runs=build not in refused)
     layers = [
         keras.layers.Dense(8),
         keras.layers.BatchNormalization(),

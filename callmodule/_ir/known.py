@@ -6,26 +6,27 @@ from typing import Any
 import numpy as np
 
 from callmodule._core import dtypes
-from callmodule._core.dtypes import Array
+from callmodule._core.dtypes import Array, DType
 from callmodule._ir.attributes import comparison, integer, integers
 from callmodule._ir.constants import array_of, has_buffer, is_dense, printed
 from callmodule._ir.handles import Op, Value
-from callmodule._ir.operations import producer
-from callmodule._ir.types import element_count
+from callmodule._ir.operations import defining, producer
+from callmodule._ir.types import dtype_of, element_count
 
 SHORT = 64
 _MOST_VISITED = 300
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    **{name: getattr(np, name) for name in ("abs", "add", "ceil", "floor", "maximum", "minimum", "multiply", "sign")},
+    **{name: getattr(np, name) for name in ("abs", "add", "ceil", "floor", "maximum", "minimum", "multiply")},
     **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert, "select": np.where},
     **{
         "negate": np.negative,
         "remainder": np.fmod,
         "round_nearest_even": np.rint,
+        "sign": lambda array: np.where(array == 0, array, np.sign(array)),
         "sqrt": np.sqrt,
         "subtract": np.subtract,
     },
-    **dict.fromkeys(("broadcast_in_dim", "convert", "reshape"), np.asarray),
+    **dict.fromkeys(("broadcast_in_dim", "convert", "optimization_barrier", "reshape"), np.asarray),
     "divide": lambda left, right: left / right if left.dtype.kind == "f" else (left - np.fmod(left, right)) // right,
 }
 _COMPARISONS = {
@@ -46,26 +47,31 @@ def known(value: Value, seen: dict[Value, Array | None] | None = None) -> Array 
     return seen[value]
 
 
-def _computed(value: Value, seen: dict[Value, Array | None]) -> Array | None:
+def can_fold(value: Value) -> bool:
+    """Whether this can be known once its operands are."""
     op, count = producer(value), element_count(value.type)
-    name = op.name.removeprefix("stablehlo.") if op else ""
-    if (
-        op is None
-        or name not in ("compare", "concatenate", "constant", "slice", *_ELEMENTWISE)
-        or count is None
-        or count > SHORT
-    ):
+    if op is None or len(op.results) != 1 or count is None or count > SHORT:
+        return False
+    dtype, name = dtypes.find(str(value.type.element_type)), op.name.removeprefix("stablehlo.")
+    has_rule = name in ("compare", "concatenate", "constant", "slice", *_ELEMENTWISE)
+    return has_rule and dtype is not None and has_buffer(dtype) and dtype.kind != "c"
+
+
+def _computed(value: Value, seen: dict[Value, Array | None]) -> Array | None:
+    if not can_fold(value):
         return None
-    if (dtype := dtypes.find(str(value.type.element_type))) is None or not has_buffer(dtype):
-        return None
-    if name == "constant":
-        return np.empty(value.type.shape, dtype) if not count else array_of(op) if is_dense(op) else None
+    op, dtype = defining(value), dtype_of(value.type)
+    if (name := op.name.removeprefix("stablehlo.")) == "constant":
+        return np.empty(value.type.shape, dtype) if 0 in value.type.shape else array_of(op) if is_dense(op) else None
     operands = [array for operand in op.operands if (array := known(operand, seen)) is not None]
+    if len(operands) < len(op.operands) or any(map(_has_subnormals, operands)):
+        return None
     with np.errstate(all="ignore"):
-        result = _applied(op, name, operands) if len(operands) == len(op.operands) else None
-        if result is None or (dtype.kind in "iu" and not _fits(result, dtype)):
+        result = _applied(op, name, operands)
+        if result is None or not _converts_alike(result := np.asarray(result), dtype):
             return None
-        return np.resize(np.asarray(result).astype(dtype), value.type.shape)
+        result = np.resize(result.astype(dtype), value.type.shape)
+    return None if _has_subnormals(result) else result
 
 
 def _applied(op: Op, name: str, operands: Sequence[Array]) -> Any:
@@ -81,6 +87,14 @@ def _applied(op: Op, name: str, operands: Sequence[Array]) -> Any:
     return None if name == "broadcast_in_dim" and operands[0].size != 1 else _ELEMENTWISE[name](*operands)
 
 
-def _fits(result: Any, dtype: np.dtype[Any]) -> bool:
+def _converts_alike(array: Array, dtype: DType) -> bool:
+    """Integers wrap around in both. A float that is too large for an integer saturates only in XLA."""
+    if array.dtype.kind != "f" or dtype.kind not in "iu":
+        return True
     lowest, highest = dtypes.integer_range(dtype)
-    return bool(np.all((result >= lowest) & (result <= highest)))
+    return all(lowest <= number <= highest for number in array.ravel().tolist())
+
+
+def _has_subnormals(array: Array) -> bool:
+    """XLA takes them for zero on some devices."""
+    return array.dtype.kind == "f" and bool(((array != 0) & (abs(array) < np.finfo(array.dtype).tiny)).any())

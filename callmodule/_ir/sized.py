@@ -13,8 +13,8 @@ from callmodule._ir.attributes import integer, integers
 from callmodule._ir.building import axes, emit
 from callmodule._ir.constants import constant, scalar
 from callmodule._ir.handles import Type, Value
-from callmodule._ir.known import SHORT, known
-from callmodule._ir.operations import producer, producer_named
+from callmodule._ir.known import SHORT, can_fold, known
+from callmodule._ir.operations import defining, producer, producer_named
 from callmodule._ir.types import dtype_of, element_count, tensor_type
 from callmodule._xla.mlir import ir as mlir
 
@@ -24,7 +24,7 @@ INDEX = np.dtype(np.int32)
 _DEEPEST = 40
 _ON_SIZES: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,
-    "divide": lambda left, right: int(left / right),
+    "divide": lambda left, right: abs(left) // abs(right) * (-1 if left * right < 0 else 1),
     "maximum": max,
     "minimum": min,
     "multiply": operator.mul,
@@ -107,7 +107,8 @@ def elements(value: Value, depth: int = 0) -> list[Size]:
         inner = [size for operand in op.operands for size in elements(operand, depth + 1)]
         if op.name == "stablehlo.slice":
             return inner[slice(*(integers(op, name)[0] for name in ("start_indices", "limit_indices", "strides")))]
-        return inner
+        is_narrow = dtype_of(value.type) == INDEX
+        return [(size + 2**31) % 2**32 - 2**31 if is_narrow and isinstance(size, int) else size for size in inner]
     flat = array_ops.convert(value, INDEX)
     if not value.type.rank:
         return [flat]
@@ -222,27 +223,34 @@ def require_equal(size: Size, wanted: Size, message: str) -> None:
 
 
 def require_at_least(size: Size, least: Size, message: str) -> None:
-    """A size that comes from data is not checked."""
-    if isinstance(size, int) and isinstance(least, int) and size >= least:
-        return
-    if is_of_sizes(truth := building.compare("GE", as_scalar(size), as_scalar(least))):
+    if not (isinstance(size, int) and isinstance(least, int) and size >= least):
+        require_of_sizes(building.compare("GE", as_scalar(size), as_scalar(least)), message)
+
+
+def require_of_sizes(truth: Value, message: str) -> None:
+    """What refinement cannot make a constant, such as data, is not checked."""
+    if not known(truth) and _follows_from_sizes(truth, can_fold):
         require(truth, message)
 
 
 def is_of_sizes(value: Value) -> bool:
     """Whether it depends on no array's data."""
+    return _follows_from_sizes(value, lambda each: (op := producer(each)) is not None and op.name != "func.call")
+
+
+def _follows_from_sizes(value: Value, is_followed: Callable[[Value], bool]) -> bool:
     seen, pending = set(), [value]
     while pending:
-        if (op := producer(top := pending.pop())) is None or op.name == "func.call":
-            return False
-        if top not in seen and op.name != "stablehlo.get_dimension_size":
-            pending += op.operands
+        if (top := pending.pop()) not in seen and not producer_named(top, "get_dimension_size"):
+            if not is_followed(top):
+                return False
+            pending += defining(top).operands
         seen.add(top)
     return True
 
 
 def is_plain_size(value: Value, depth: int = 8) -> bool:
-    """Whether it is plain to see that these integers are not negative."""
+    """Whether it is plain to see that these integers are not negative, unless they overflow."""
     if (array := known(value)) is not None:
         return bool((array >= 0).all())
     op = (

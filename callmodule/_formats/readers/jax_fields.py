@@ -1,6 +1,6 @@
 """Telling a namedtuple in a `jax.export` file from another custom node.
 
-The file has a JSON list of strings for a namedtuple's fields, and any other class may store its static data the same way.
+The file has a JSON list of strings for a namedtuple's fields, and another class may store its static data so too.
 The module decides: JAX names each argument and result by its path, as in `cache[0].keys`.
 """
 

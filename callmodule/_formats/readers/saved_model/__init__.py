@@ -15,7 +15,7 @@ from callmodule._core.tree import LEAF, Tree, call_tree
 from callmodule._formats import texts
 from callmodule._formats.layouts import SAVED_MODEL
 from callmodule._formats.protos import Message
-from callmodule._formats.readers.saved_model import schema, state
+from callmodule._formats.readers.saved_model import schema
 from callmodule._formats.readers.saved_model.checkpoint import Checkpoint
 from callmodule._formats.readers.saved_model.graph import Graph
 from callmodule._formats.readers.saved_model.modules import Modules
@@ -61,7 +61,7 @@ def _translate(meta_graph: Message, checkpoint: Checkpoint, options: ReadOptions
     with ir.mlir.InsertionPoint(ir.body(main)):
         results = entry.run(arguments)
     ir.finish(main, results)
-    state.refuse_if_used(module, results, graph.changed)
+    graph.changes.refuse_if_used(module, results)
     names = {_before_casts(value): shape for value, shape in modules.named_shapes.items()}
     inputs = [(_named(ir.shape_of(value.type), names.get(value)), ir.dtype_of(value.type)) for value in arguments]
     outputs = [(ir.shape_of(value.type), ir.dtype_of(value.type)) for value in results]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from callmodule import _ir as ir
 from callmodule._core import limits
 from callmodule._formats.protos import Message
-from callmodule._formats.readers.saved_model import schema, tf_ops
+from callmodule._formats.readers.saved_model import schema, state, tf_ops
 from callmodule._formats.readers.saved_model.checkpoint import Checkpoint
 from callmodule._formats.readers.saved_model.modules import Modules
 from callmodule._ir import sized
@@ -38,8 +38,7 @@ class Graph:
         self._functions = {function.op.name: function for function in meta_graph.graph.library.functions}
         self._checkpoint, self._modules = checkpoint, modules
         self._variables: dict[int, ir.Value] = {}
-        self.changed: dict[ir.Value, str] = {}
-        """The first value of each variable that the function changes, and the node that does it."""
+        self.changes = state.Changes()
         self._budget = limits.GRAPH_NODES
 
     def run_signature(self, feeds: dict[str, ir.Value], edges: Sequence[str]) -> list[ir.Value]:
@@ -81,8 +80,22 @@ class Graph:
             raise CallModuleError(f"the function runs more TensorFlow nodes than the limit of {limits.GRAPH_NODES}")
         for name in graphlib.TopologicalSorter(needed).static_order():
             if name not in known:
-                known[name] = self._run(nodes[name], _values(_inputs(nodes[name]), known), nodes, depth)
-        return _values(edges, known)
+                known[name] = self._run(nodes[name], self._values(_inputs(nodes[name]), nodes, known), nodes, depth)
+        return self._values(edges, nodes, known)
+
+    def _values(self, edges: Iterable[str], nodes: dict[str, Message], known: dict[str, list[Any]]) -> list[Any]:
+        """An edge is `node`, `node:1`, or in a function `node:output:1`."""
+        found = []
+        for name, *rest in (edge.split(":") for edge in edges if not edge.startswith("^")):
+            first = self._first_result(nodes[name].op, rest[0]) if len(rest) > 1 and name in nodes else 0
+            found.append(known[name][first + int(rest[-1]) if rest else 0])
+        return found
+
+    def _first_result(self, op: str, output: str) -> int:
+        """Only TopKV2, and a function that is used as an op, have several named outputs."""
+        if op in self._functions:
+            return [each.name for each in self._functions[op].op.outputs].index(output)
+        return int(output == "indices")
 
     def refuse_unknown_ops(self, fed: Iterable[str], edges: Sequence[str], function: str | None = None) -> None:
         """Name all that `edges` of the main graph need, or that a function does, with everything that those call."""
@@ -115,14 +128,24 @@ class Graph:
             )
         if node.op == "Assert":
             _assert(node, operands[0], nodes)
+            self.changes.note_assertion(operands[0])
             return []
         if node.op.startswith(("ReadVariableOp", "ResourceGather")):
             operands = [self._read(operands[0]), *operands[1:]]
-        if node.op != "AssignVariableOp":
-            return operands if node.op == "ReadVariableOp" else tf_ops.translate(node, operands)
-        if operands[1] != (old := self._read(operands[0])):
-            self.changed[old] = node.name
-        return []
+        if node.op == "ReadVariableOp":
+            return operands
+        if node.op == "AssignVariableOp":
+            self._assign(node, *operands)
+            return []
+        results = tf_ops.translate(node, operands)
+        self.changes.note_op(operands, results)
+        return results
+
+    def _assign(self, node: Message, variable: _Variable | ir.Value, value: ir.Value) -> None:
+        if value != (old := self._read(variable)):
+            if not isinstance(variable, _Variable):  # Inside a module, nothing shows which variable it is.
+                raise state.refusal(node.name)
+            self.changes.note_change(old, node.name)
 
     def _read(self, variable: _Variable | ir.Value) -> ir.Value:
         if not isinstance(variable, _Variable):  # A module passes a function the value.
@@ -170,9 +193,3 @@ def _assert(node: Message, truth: ir.Value, nodes: dict[str, Message]) -> None:
     parts = [nodes[name] for name in map(_source, node.inputs[1:]) if name in nodes]
     words = [text.decode(errors="replace") for part in parts for text in schema.attribute(part, "value").tensor.strings]
     sized.require(sized.reshape(truth, []), " ".join([f"TensorFlow's assertion {node.name} failed:", *words[:2]]))
-
-
-def _values(edges: Iterable[str], known: dict[str, list[Any]]) -> list[Any]:
-    """An edge is `node`, `node:1`, or in a function `node:output:1`. Only TopKV2 has a second named output."""
-    found = [(_source(edge), edge.split(":")[1:]) for edge in edges if not edge.startswith("^")]
-    return [known[name][int(rest[-1]) + (rest[0] == "indices") if rest else 0] for name, rest in found]

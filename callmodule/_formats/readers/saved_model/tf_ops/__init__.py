@@ -2,12 +2,14 @@
 
 from callmodule import _ir as ir
 from callmodule._formats.protos import Message
-from callmodule._formats.readers.saved_model.tf_ops import elementwise, images, indexing, reducing, shaping
+from callmodule._formats.readers.saved_model.tf_ops import dividing, elementwise, images, indexing, reducing, shaping
 from callmodule._formats.readers.saved_model.tf_ops.node import Lowering, Node
 from callmodule.errors import CallModuleError
 
 IDENTITIES = ("Identity", "IdentityN", "PreventGradient", "StopGradient", "Snapshot", "XlaSharding", "NoOp")
-LOWERINGS: dict[str, Lowering] = elementwise.TABLE | shaping.TABLE | indexing.TABLE | reducing.TABLE | images.TABLE
+LOWERINGS: dict[str, Lowering] = (
+    dividing.TABLE | elementwise.TABLE | shaping.TABLE | indexing.TABLE | reducing.TABLE | images.TABLE
+)
 
 
 def translate(node: Message, operands: list[ir.Value]) -> list[ir.Value]:
@@ -17,6 +19,6 @@ def translate(node: Message, operands: list[ir.Value]) -> list[ir.Value]:
             raise ValueError("it needs operands of known rank")
         with ir.mlir.Location.name(node.name):
             results = LOWERINGS[node.op](Node(node), *operands)
-    except ValueError as error:
+    except (ValueError, ArithmeticError) as error:
         raise CallModuleError(f"the TensorFlow op {node.op} ({node.name}) is not supported here: {error}") from None
     return results if isinstance(results, list) else [results]

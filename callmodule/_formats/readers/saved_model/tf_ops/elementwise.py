@@ -2,36 +2,35 @@
 
 import functools
 
+import numpy as np
+
 from callmodule import _ir as ir
 from callmodule._core import dtypes
 from callmodule._formats.readers.saved_model import schema
-from callmodule._formats.readers.saved_model.tf_ops.node import BOOL, Lowering, Node, apply, compare
+from callmodule._formats.readers.saved_model.tf_ops.node import BOOL, FLOAT32, Lowering, Node, apply, compare
 from callmodule._ir import array_ops as ops
 from callmodule._ir import sized
+from callmodule._ir.known import known
 
 _PLAIN = {
     **{
         name: name.lower()
         for name in ("Atan2", "Ceil", "Floor", "Log", "Maximum", "Minimum", "Rsqrt", "Sqrt", "Tan", "Tanh")
     },
-    **{"Add": "add", "AddV2": "add", "Sub": "subtract", "Mul": "multiply", "RealDiv": "divide", "Div": "divide"},
+    **{"Add": "add", "AddV2": "add", "Sub": "subtract", "Mul": "multiply"},
     **{"Exp": "exponential", "Expm1": "exponential_minus_one", "Log1p": "log_plus_one", "Neg": "negate"},
-    **{"Pow": "power", "Sigmoid": "logistic", "Sin": "sine", "Cos": "cosine", "Sign": "sign", "Abs": "abs"},
-    **{"Mod": "remainder", "TruncateMod": "remainder", "LeftShift": "shift_left"},
+    **{"Sigmoid": "logistic", "Sin": "sine", "Cos": "cosine", "Sign": "sign", "Abs": "abs"},
     **{"LogicalAnd": "and", "LogicalOr": "or", "LogicalNot": "not", "Invert": "not"},
     **{"BitwiseAnd": "and", "BitwiseOr": "or", "BitwiseXor": "xor"},
 }
 _IN_CHLO = ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Erf", "Erfc", "Sinh")
 _COMPARISONS = {"Equal": "EQ", "NotEqual": "NE", "Less": "LT", "LessEqual": "LE", "Greater": "GT", "GreaterEqual": "GE"}
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
+_EXPONENT_BITS = 5
 
 
 def _is_float(value: ir.Value) -> bool:
     return dtypes.is_float(ir.dtype_of(value.type))
-
-
-def _has_no_sign(value: ir.Value) -> bool:
-    return ir.dtype_of(value.type).kind == "u" or sized.is_plain_size(value)
 
 
 def _sum(node: Node, *values: ir.Value) -> ir.Value:
@@ -44,41 +43,38 @@ def _sum(node: Node, *values: ir.Value) -> ir.Value:
 def _cast(node: Node, value: ir.Value) -> ir.Value:
     if node["Truncate"].b:
         raise ValueError("it has Truncate=True")
-    return ops.convert(value, node.dtype("DstT"))
+    dtype = node.dtype("DstT")
+    if not dtypes.is_float(dtype) or dtypes.bits(dtype) >= 32 or dtype == ir.dtype_of(value.type):
+        return ops.convert(value, dtype)
+    return ops.convert(ops.convert(value, FLOAT32), dtype)  # TensorFlow rounds twice.
 
 
-def _crosses_zero(rest: ir.Value, divisor: ir.Value) -> ir.Value:
-    """Whether a remainder has the other sign than its divisor."""
-    return apply("and", compare("NE", rest, 0), compare("NE", apply("sign", rest), apply("sign", divisor)))
+def _power(node: Node, base: ir.Value, exponent: ir.Value) -> ir.Value:
+    """XLA reads only the low bits of an integer exponent, so a larger one is taken a digit at a time."""
+    dtype, numbers, radix = ir.dtype_of(base.type), known(exponent), 2**_EXPONENT_BITS
+    if not dtypes.is_integer(dtype):
+        return apply("power", base, exponent)
+    if numbers is not None and (numbers < 0).any():
+        raise ValueError("TensorFlow raises no integer to a negative power")
+    bits = dtypes.bits(dtype) if numbers is None else int(numbers.max(initial=1)).bit_length()
+    factors = []
+    for _ in range(0, bits, _EXPONENT_BITS):
+        factors.append(apply("power", base, apply("remainder", exponent, radix)))
+        base, exponent = apply("power", base, radix), apply("divide", exponent, radix)
+    return functools.reduce(functools.partial(apply, "multiply"), factors)
 
 
-def _floor_divide(node: Node, left: ir.Value, right: ir.Value) -> ir.Value:
-    quotient = apply("divide", left, right)
-    if _is_float(left):
-        return apply("floor", quotient)
-    if _has_no_sign(left) and _has_no_sign(right):
-        return quotient
-    return apply(
-        "select", _crosses_zero(apply("remainder", left, right), right), apply("subtract", quotient, 1), quotient
-    )
-
-
-def _floor_mod(node: Node, left: ir.Value, right: ir.Value) -> ir.Value:
-    rest = apply("remainder", left, right)
-    if _has_no_sign(left) and _has_no_sign(right):
-        return rest
-    return apply("select", _crosses_zero(rest, right), apply("add", rest, right), rest)
-
-
-def _truncate_divide(node: Node, left: ir.Value, right: ir.Value) -> ir.Value:
-    quotient = apply("divide", left, right)
-    if not _is_float(left):
-        return quotient
-    return apply("select", compare("LT", quotient, 0), apply("ceil", quotient), apply("floor", quotient))
+def _shift(node: Node, value: ir.Value, amount: ir.Value) -> ir.Value:
+    """TensorFlow clips the amount."""
+    dtype = ir.dtype_of(value.type)
+    name = "left" if node.op == "LeftShift" else "right_logical" if dtype.kind == "u" else "right_arithmetic"
+    return apply(f"shift_{name}", value, apply("minimum", apply("maximum", amount, 0), dtypes.bits(dtype) - 1))
 
 
 def _select(node: Node, choice: ir.Value, first: ir.Value, second: ir.Value) -> ir.Value:
     """The first version's vector of choices is for the rows."""
+    for pair in zip(sized.sizes_of(choice), sized.sizes_of(first), strict=False):
+        sized.require_equal(*pair, "TensorFlow's Select takes a choice for each row or for each element")
     return apply("select", sized.broadcast(choice, sized.sizes_of(first), range(choice.type.rank)), first, second)
 
 
@@ -97,7 +93,7 @@ def _elu(value: ir.Value, alpha: float) -> ir.Value:
 
 
 def _leaky_relu(node: Node, value: ir.Value) -> ir.Value:
-    slope = node["alpha"].f if node.has("alpha") else 0.2
+    slope = node["alpha"].f if node.has("alpha") else float(np.float32(0.2))
     return apply("select", compare("GT", value, 0), value, apply("multiply", value, slope))
 
 
@@ -121,24 +117,22 @@ TABLE: dict[str, Lowering] = {
     **dict.fromkeys(_IN_CHLO, lambda node, x: ir.create(f"chlo.{node.op.lower()}", [x], [x.type]).result),
     **dict.fromkeys(_COMPARISONS, lambda node, left, right: compare(_COMPARISONS[node.op], left, right)),
     **dict.fromkeys(("Inv", "Reciprocal"), lambda _, x: apply("divide", 1, x)),
+    **dict.fromkeys(("LeftShift", "RightShift"), _shift),
     **dict.fromkeys(("Rint", "Round"), lambda _, x: apply("round_nearest_even", x) if _is_float(x) else x),
     "AddN": _sum,
     "BiasAdd": _bias_add,
     "Cast": _cast,
     "ClipByValue": lambda _, x, low, high: apply("maximum", apply("minimum", x, high), low),
     "Const": lambda node: ir.constant(schema.tensor(node["value"].tensor)),
-    "DivNoNan": lambda _, x, y: apply("select", compare("EQ", y, 0), 0, apply("divide", x, y)),
     "Elu": lambda _, x: _elu(x, 1),
-    "FloorDiv": _floor_divide,
-    "FloorMod": _floor_mod,
     "IsFinite": lambda _, x: ir.emit("is_finite", [x], ir.tensor_type(ir.shape_of(x.type), BOOL)),
     "IsInf": lambda _, x: compare("EQ", apply("abs", x), float("inf")),
     "IsNan": lambda _, x: compare("NE", x, x),
     "LeakyRelu": _leaky_relu,
     "MulNoNan": lambda _, x, y: apply("select", compare("EQ", y, 0), 0, apply("multiply", x, y)),
+    "Pow": _power,
     "Relu": lambda _, x: apply("maximum", x, 0),
     "Relu6": lambda _, x: apply("minimum", apply("maximum", x, 0), 6),
-    "RightShift": lambda _, x, y: apply(f"shift_right_{'logical' if _has_no_sign(x) else 'arithmetic'}", x, y),
     "Select": _select,
     "SelectV2": lambda _, choice, first, second: apply("select", choice, first, second),
     "Selu": lambda _, x: apply("multiply", _elu(x, _SELU_ALPHA), _SELU_SCALE),
@@ -146,5 +140,4 @@ TABLE: dict[str, Lowering] = {
     "Softsign": lambda _, x: apply("divide", x, apply("add", apply("abs", x), 1)),
     "Square": lambda _, x: _squared(x),
     "SquaredDifference": _squared_difference,
-    "TruncateDiv": _truncate_divide,
 }

@@ -2,7 +2,7 @@
 
 from callmodule import _ir as ir
 from callmodule._formats.readers.saved_model.tf_ops.indexing import as_column, gathered
-from callmodule._formats.readers.saved_model.tf_ops.node import FLOAT32, Lowering, Node, apply
+from callmodule._formats.readers.saved_model.tf_ops.node import FLOAT32, Lowering, Node, apply, compare, divide
 from callmodule._ir import array_ops as ops
 from callmodule._ir import sized
 from callmodule._ir.sized import Size, combine
@@ -10,16 +10,19 @@ from callmodule._ir.sized import Size, combine
 
 def _places(node: Node, old: Size, new: Size) -> ir.Value:
     """Where each new pixel lies among the old ones. With half-pixel centers, that counts from the image's edge."""
+    sized.require_at_least(combine("minimum", old, new), 1, "TensorFlow resizes no image from or to the size 0")
     if node["align_corners"].b:
         gaps = combine("subtract", new, 1)
         old, scale_by = combine("subtract", old, combine("minimum", gaps, 1)), combine("maximum", gaps, 1)
     else:
         scale_by = new
-    scale = apply("divide", *(ops.convert(sized.as_scalar(size), FLOAT32) for size in (old, scale_by)))
+    scale = divide(*(ops.convert(sized.as_scalar(size), FLOAT32) for size in (old, scale_by)))
     steps = sized.iota([new], 0, FLOAT32)
+    steps = apply("add", steps, 0.5) if node["half_pixel_centers"].b else steps
     # XLA would otherwise rearrange the product, and a position at a pixel's edge could round to its neighbour.
-    steps, scale = map(ops.barrier, (apply("add", steps, 0.5) if node["half_pixel_centers"].b else steps, scale))
-    return apply("multiply", steps, scale)
+    places = apply("multiply", ops.barrier(steps), scale)
+    # The maximum changes no position. It keeps the product from being fused with a later subtraction.
+    return apply("maximum", places, 0)
 
 
 def _pixels(images: ir.Value, axis: int, places: ir.Value) -> ir.Value:
@@ -37,13 +40,17 @@ def _nearest(node: Node, images: ir.Value, size: ir.Value) -> ir.Value:
 
 
 def _bilinear(node: Node, images: ir.Value, size: ir.Value) -> ir.Value:
-    images = ops.convert(images, FLOAT32)
-    for axis, new in reversed(list(enumerate(sized.elements(size), 1))):
+    images, wanted = ops.convert(images, FLOAT32), sized.elements(size)
+    # TensorFlow copies an image that keeps its size, so an infinity does not become NaN.
+    pairs = zip(sized.sizes_of(images)[1:3], wanted, strict=True)
+    is_copy = apply("and", *(compare("EQ", *map(sized.as_scalar, pair)) for pair in pairs))
+    for axis, new in reversed(list(enumerate(wanted, 1))):
         places = _places(node, sized.size_of(images, axis), new)
         places = apply("subtract", places, 0.5) if node["half_pixel_centers"].b else places
         low, high = (_pixels(images, axis, apply(name, places)) for name in ("floor", "ceil"))
         share = sized.broadcast(apply("subtract", places, apply("floor", places)), sized.sizes_of(low), [axis])
-        images = apply("add", low, apply("multiply", apply("subtract", high, low), share))
+        between = apply("add", low, apply("multiply", apply("subtract", high, low), share))
+        images = apply("select", is_copy, low, between)
     return images
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from callmodule import _ir as ir
 from callmodule._formats.readers.saved_model.tf_ops.node import Lowering, Node, apply, axis_of, compare, numbers
-from callmodule._formats.readers.saved_model.tf_ops.shaping import reversed_along, steps_between
+from callmodule._formats.readers.saved_model.tf_ops.shaping import reversed_along
 from callmodule._ir import array_ops as ops
 from callmodule._ir import sized
 from callmodule._ir.known import known
@@ -14,13 +14,33 @@ from callmodule._ir.sized import Size, combine
 from callmodule._xla.mlir import stablehlo
 
 _INT64 = np.dtype(np.int64)
+_MOST_INDEX, _LONG_STRIDE = 2**31 - 1, 2**16
 
 
 def _slice(node: Node, value: ir.Value, begin: ir.Value, size: ir.Value) -> ir.Value:
     starts = sized.elements(begin)
     parts = zip(starts, sized.elements(size), sized.sizes_of(value), strict=True)
     counts = [sized.if_negative(count, combine("subtract", whole, start), count) for start, count, whole in parts]
+    for start, count, whole in zip(starts, counts, sized.sizes_of(value), strict=True):
+        _require_inside(start, count, whole)
     return sized.part(value, starts, counts)
+
+
+def _require_inside(start: Size, count: Size, size: Size) -> None:
+    if not (sized.are_same(start, 0) and sized.are_same(count, size)):
+        sized.require_at_least(start, 0, "a slice starts before its array")
+        sized.require_at_least(combine("subtract", size, count), start, "a slice ends after its array")
+
+
+def _ends(value: ir.Value) -> list[Size]:
+    """Those that do not fit in 32 bits are outside any array, and must stay outside."""
+    plain = sized.elements(value)
+    if ir.dtype_of(value.type) != _INT64 or sized.is_static(*plain):
+        return plain
+    narrow, far = ops.convert(value, sized.INDEX), ops.convert(apply("sign", value), sized.INDEX)
+    fits = compare("EQ", ops.convert(narrow, _INT64), value)
+    clipped = sized.elements(apply("select", fits, narrow, apply("multiply", far, _MOST_INDEX)))
+    return [size if isinstance(size, int) else other for size, other in zip(plain, clipped, strict=True)]
 
 
 def _position(index: Size, size: Size) -> Size:
@@ -38,10 +58,8 @@ def _bound(index: Size, size: Size, stride: int) -> Size:
 
 
 def _strided_slice(node: Node, value: ir.Value, begin: ir.Value, end: ir.Value, strides: ir.Value) -> ir.Value:
-    entries, sizes = (
-        list(zip(sized.elements(begin), sized.elements(end), numbers(strides), strict=True)),
-        sized.sizes_of(value),
-    )
+    steps = [min(max(stride, -_MOST_INDEX), _MOST_INDEX) for stride in numbers(strides)]
+    entries, sizes = list(zip(_ends(begin), _ends(end), steps, strict=True)), sized.sizes_of(value)
 
     def has(mask: str, entry: int) -> bool:
         return bool(node[f"{mask}_mask"].i >> entry & 1)
@@ -61,7 +79,11 @@ def _strided_slice(node: Node, value: ir.Value, begin: ir.Value, end: ir.Value, 
         elif has("new_axis", at):
             shape.append(1)
         elif has("shrink_axis", at):
-            parts.append((0 if has("begin", at) else _position(first, sizes[len(parts)]), 1, 1))
+            if stride < 0:
+                raise ValueError("TensorFlow takes no negative stride with a single index")
+            position = _position(first, sizes[len(parts)])
+            _require_inside(position, 1, sizes[len(parts)])
+            parts.append((position, 1, 1))
         else:
             size = sizes[len(parts)]
             parts.append(_span(size, None if has("begin", at) else first, None if has("end", at) else last, stride))
@@ -84,7 +106,16 @@ def _span(size: Size, first: Size | None, last: Size | None, stride: int) -> tup
     top = combine("subtract", size, 1)
     start = (0 if stride > 0 else top) if first is None else _bound(first, size, stride)
     limit = (size if stride > 0 else -1) if last is None else _bound(last, size, stride)
-    return start if stride > 0 else combine("subtract", top, start), steps_between(start, limit, stride), stride
+    return start if stride > 0 else combine("subtract", top, start), _steps(start, limit, stride), stride
+
+
+def _steps(start: Size, limit: Size, stride: int) -> Size:
+    """The length of Python's `range`."""
+    distance = combine("maximum", combine("subtract", *((limit, start) if stride > 0 else (start, limit))), 0)
+    if (step := abs(stride)) < _LONG_STRIDE:
+        return combine("divide", combine("add", distance, step - 1), step)
+    # That sum could overflow.
+    return combine("add", combine("divide", combine("subtract", distance, 1), step), combine("minimum", distance, 1))
 
 
 def gathered(value: ir.Value, indices: ir.Value, axes: Sequence[int], batch_rank: int = 0) -> ir.Value:

@@ -52,6 +52,17 @@ def apply(name: str, *operands: ir.Value | float) -> ir.Value:
     return ops.apply(name, *_alike(*operands))
 
 
+def divide(left: ir.Value, right: ir.Value) -> ir.Value:
+    """Floats are rounded once, so that `floor(41 / 41)` is 1.
+
+    XLA would multiply by the reciprocal of a constant or a broadcast divisor, and merge one division with the next.
+    """
+    if not dtypes.is_float(ir.dtype_of(left.type)):
+        return apply("divide", left, right)
+    left, right = _alike(left, right)
+    return ops.barrier(ops.apply("divide", left, ops.barrier(right)))
+
+
 def compare(direction: str, left: ir.Value, right: ir.Value | float) -> ir.Value:
     return ir.compare(direction, *_alike(left, right))
 

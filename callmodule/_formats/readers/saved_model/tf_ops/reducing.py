@@ -13,12 +13,14 @@ from callmodule._formats.readers.saved_model.tf_ops.node import (
     apply,
     axis_of,
     compare,
+    divide,
     numbers,
     widened,
 )
 from callmodule._formats.readers.saved_model.tf_ops.shaping import reversed_along, without_axes
 from callmodule._ir import array_ops as ops
 from callmodule._ir import sized
+from callmodule._ir.sized import combine
 
 _REDUCERS = {
     "Sum": "add",
@@ -61,10 +63,11 @@ def _reduce(node: Node, value: ir.Value, over: ir.Value) -> ir.Value:
     axes, sizes = sorted({range(value.type.rank)[axis] for axis in numbers(over)}), sized.sizes_of(value)
     result = _reduced(_REDUCERS[node.op], widened(value), axes)
     if node.op == "Mean":
-        if dtypes.is_integer(ir.dtype_of(value.type)):  # TensorFlow sums these in 64 bits.
+        count = sized.fold("multiply", [sizes[axis] for axis in axes], 1)
+        if dtypes.is_integer(ir.dtype_of(value.type)):  # TensorFlow sums these in 64 bits, and gives 0 for none.
             result = _reduced("add", ops.convert(value, np.dtype(f"{ir.dtype_of(value.type).kind}8")), axes)
-        count = sized.as_scalar(sized.fold("multiply", [sizes[axis] for axis in axes], 1))
-        result = apply("divide", result, ops.convert(count, ir.dtype_of(result.type)))
+            count = combine("maximum", count, 1)
+        result = divide(result, ops.convert(sized.as_scalar(count), ir.dtype_of(result.type)))
     result = ops.convert(result, ir.dtype_of(value.type))
     return (
         sized.reshape(result, [1 if at in axes else size for at, size in enumerate(sizes)])
@@ -90,6 +93,8 @@ def _top_k(node: Node, value: ir.Value, k: ir.Value) -> list[ir.Value]:
     # The sort's total order would put 0 before -0, where TensorFlow goes by position.
     keys = apply("select", compare("EQ", value, 0), 0, value)
     values, places = ops.sort_descending(keys, sized.iota(sized.sizes_of(value), axis, sized.INDEX)).results
+    if dtypes.is_float(ir.dtype_of(value.type)):  # The keys have lost the signs of their zeros.
+        values = ops.sort_descending(keys, value).results[1]
     return [
         sized.along(values, axis, 0, count),
         ops.convert(sized.along(places, axis, 0, count), node.dtype("index_type")),
@@ -108,8 +113,10 @@ def _softmax(node: Node, logits: ir.Value) -> ir.Value:
 
 def _cumulative_sum(node: Node, value: ir.Value, along: ir.Value) -> ir.Value:
     axis, rank = axis_of(along, value.type.rank), value.type.rank
-    if (size := value.type.shape[axis]) < 1:
+    if (size := value.type.shape[axis]) < 0:
         raise ValueError("its axis must have a static size")
+    if not size:
+        return value
     flipped = [axis] * node["reverse"].b
     wide, shift = widened(reversed_along(value, flipped)), int(node["exclusive"].b)
     padding = np.zeros((rank, 2), np.int64)

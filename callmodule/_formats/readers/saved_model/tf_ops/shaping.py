@@ -1,5 +1,8 @@
 """Ops that read a shape, make an array of one, or move elements."""
 
+import functools
+import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,11 +10,14 @@ import numpy as np
 from callmodule import _ir as ir
 from callmodule._core import dims, dtypes
 from callmodule._formats.readers.saved_model import schema
-from callmodule._formats.readers.saved_model.tf_ops.node import Lowering, Node, apply, axis_of, numbers
+from callmodule._formats.readers.saved_model.tf_ops.node import Lowering, Node, apply, axis_of, compare, numbers
 from callmodule._ir import array_ops as ops
 from callmodule._ir import sized
 from callmodule._ir.known import known
 from callmodule._ir.sized import Size, combine
+
+_INT64 = np.dtype(np.int64)
+_EMPTY = "Reshape cannot tell the size for -1 when another size that varies is 0"
 
 
 def _shape(node: Node, *values: ir.Value) -> list[ir.Value]:
@@ -22,25 +28,59 @@ def _count(value: ir.Value) -> Size:
     return sized.fold("multiply", sized.sizes_of(value), 1)
 
 
+def _size(node: Node, value: ir.Value) -> ir.Value:
+    if (dtype := node.dtype("out_type")) == sized.INDEX:
+        return sized.as_scalar(_count(value))
+    factors = [ops.convert(sized.as_scalar(size), dtype) for size in sized.sizes_of(value)]
+    return functools.reduce(functools.partial(apply, "multiply"), factors, ir.scalar(1, dtype))
+
+
 def _reshape(node: Node, value: ir.Value, shape: ir.Value) -> ir.Value:
     sizes = sized.elements(shape)
     if any(sized.are_same(size, -1) for size in sizes):
-        stated, left = [size for size in sizes if not sized.are_same(size, -1)], sized.sizes_of(value)
-        # A size that is on both sides cancels, so that the rest may be static, and a batch may be empty.
-        for size in [size for size in stated if not sized.is_static(size)]:
-            if same := [index for index, own in enumerate(left) if sized.are_same(own, size)]:
-                del left[same[0]], stated[next(index for index, other in enumerate(stated) if other is size)]
-        fixed = sized.fold("multiply", [size for size in left if sized.is_static(size)], 1)
-        varying, divisor = [size for size in left if not sized.is_static(size)], sized.fold("multiply", stated, 1)
-        if isinstance(fixed, int) and isinstance(divisor, int) and not fixed % max(divisor, 1):
-            fixed, divisor = fixed // max(divisor, 1), 1
-        rest = combine("divide", sized.fold("multiply", [*varying, fixed], 1), divisor)
+        rest = _missing_size(sized.sizes_of(value), [size for size in sizes if not sized.are_same(size, -1)])
         sizes = [rest if sized.are_same(size, -1) else size for size in sizes]
     elif doubtful := [size for size in sizes if not isinstance(size, int) and not sized.is_plain_size(size)]:
         product = sized.fold("multiply", [sized.if_negative(s, 1, s) if s in doubtful else s for s in sizes], 1)
         rest = combine("divide", _count(value), combine("maximum", product, 1))
+        for size in doubtful:
+            sized.require_at_least(sized.if_negative(size, product, 1), 1, _EMPTY)
         sizes = [sized.if_negative(size, rest, size) if size in doubtful else size for size in sizes]
     return sized.reshape(value, sizes)
+
+
+def _missing_size(own: list[Size], stated: list[Size]) -> Size:
+    """What -1 stands for. If a stated size is 0, TensorFlow leaves out the zeros on both sides."""
+    if any(sized.are_same(size, 0) for size in stated):
+        count, divisor = (sized.fold("multiply", [combine("maximum", s, 1) for s in side], 1) for side in (own, stated))
+        return combine("divide", count, divisor)
+    product = sized.fold("multiply", stated, 1)
+    # A size that is on both sides cancels, so that the rest may be static, and a batch may be empty.
+    for size in [size for size in stated if not sized.is_static(size)]:
+        if same := [index for index, other in enumerate(own) if sized.are_same(other, size)]:
+            del own[same[0]], stated[next(index for index, other in enumerate(stated) if other is size)]
+    fixed = sized.fold("multiply", [size for size in own if sized.is_static(size)], 1)
+    varying, divisor = [size for size in own if not sized.is_static(size)], sized.fold("multiply", stated, 1)
+    if isinstance(fixed, int) and isinstance(divisor, int) and not fixed % divisor:
+        fixed, divisor = fixed // divisor, 1
+    rest = combine("divide", sized.fold("multiply", [*varying, fixed], 1), combine("maximum", divisor, 1))
+    if not sized.is_static(product):
+        sized.require_at_least(combine("maximum", product, rest), 1, _EMPTY)
+    return rest
+
+
+def _broadcast_shapes(node: Node, *shapes: ir.Value) -> ir.Value:
+    sizes = list[Size]()
+    for left, right in itertools.zip_longest(*(sized.elements(shape)[::-1] for shape in shapes), fillvalue=1):
+        if sized.are_same(left, 1) or sized.are_same(right, 1) or sized.are_same(left, right):
+            sizes.insert(0, right if sized.are_same(left, 1) else left)
+            continue
+        left, right = sized.as_scalar(left), sized.as_scalar(right)
+        size = apply("select", compare("EQ", left, 1), right, left)
+        fits = apply("or", compare("EQ", right, 1), compare("EQ", right, size))
+        sized.require_of_sizes(fits, "TensorFlow's BroadcastArgs takes shapes that broadcast together")
+        sizes.insert(0, size)
+    return ops.convert(sized.vector(sizes), ir.dtype_of(shapes[0].type))
 
 
 def _with_axis(value: ir.Value, axis: int) -> ir.Value:
@@ -133,14 +173,7 @@ def _mirror_pad(node: Node, value: ir.Value, amounts: ir.Value) -> ir.Value:
 
 
 def _range(node: Node, start: ir.Value, limit: ir.Value, step: ir.Value) -> ir.Value:
-    dtype, bounds = ir.dtype_of(start.type), [known(value) for value in (start, limit, step)]
-    if bounds[0] is not None and bounds[1] is not None and bounds[2] is not None:
-        count: Size = max(-int((bounds[0] - bounds[1]) / bounds[2] // 1), 0)
-    elif dtypes.is_integer(dtype):
-        (first,), (last,), (stride,) = sized.elements(start), sized.elements(limit), numbers(step)
-        count = steps_between(first, last, stride)
-    else:
-        raise ValueError("its floats are not constants")
+    dtype, count = ir.dtype_of(start.type), _range_length(start, limit, step)
     places = (
         ir.constant(np.arange(count).astype(dtype))
         if isinstance(count, int) and count <= 64
@@ -149,10 +182,24 @@ def _range(node: Node, start: ir.Value, limit: ir.Value, step: ir.Value) -> ir.V
     return apply("add", apply("multiply", places, step), start)
 
 
-def steps_between(start: Size, limit: Size, stride: int) -> Size:
-    """The length of Python's `range`."""
-    distance = combine("subtract", *((limit, start) if stride > 0 else (start, limit)))
-    return combine("divide", combine("add", combine("maximum", distance, 0), abs(stride) - 1), abs(stride))
+def _range_length(start: ir.Value, limit: ir.Value, step: ir.Value) -> Size:
+    is_whole, (first, last, stride) = dtypes.is_integer(ir.dtype_of(start.type)), map(known, (start, limit, step))
+    if stride is None or not stride:
+        raise ValueError("its step must be a constant, and not 0")
+    low, high = (start, limit) if stride > 0 else (limit, start)
+    sized.require_of_sizes(compare("LE", low, high), "TensorFlow's Range starts past its limit")
+    if first is not None and last is not None:
+        return max(-((int(first) - int(last)) // int(stride)) if is_whole else math.ceil((last - first) / stride), 0)
+    if not is_whole:
+        raise ValueError("its floats are not constants")
+    distance, spacing = apply("subtract", ops.convert(high, _INT64), ops.convert(low, _INT64)), abs(int(stride))
+    padded = apply("add", distance, spacing - 1)
+    wide = apply("divide", padded, spacing) if spacing > 1 else distance
+    count = ops.convert(wide, sized.INDEX)
+    fits = compare("EQ", ops.convert(count, _INT64), wide)
+    for truth in (compare("GE", distance, 0), compare("GE", padded, 0), fits):
+        sized.require_of_sizes(truth, "the ends of TensorFlow's Range are too far apart, or in the wrong order")
+    return combine("maximum", count, 0)
 
 
 def _ensure_shape(node: Node, value: ir.Value) -> ir.Value:
@@ -171,9 +218,7 @@ def _ensure_shape(node: Node, value: ir.Value) -> ir.Value:
 TABLE: dict[str, Lowering] = {
     **dict.fromkeys(("Pad", "PadV2"), _pad),
     **dict.fromkeys(("Shape", "ShapeN"), _shape),
-    "BroadcastArgs": lambda _, *shapes: ops.convert(
-        sized.vector(sized.common_shape(*map(sized.elements, shapes))), ir.dtype_of(shapes[0].type)
-    ),
+    "BroadcastArgs": _broadcast_shapes,
     "BroadcastTo": lambda _, value, shape: sized.broadcast(value, sized.elements(shape)),
     "ConcatV2": lambda _, *operands: sized.concatenate(operands[:-1], axis_of(operands[-1], operands[0].type.rank)),
     "EnsureShape": _ensure_shape,
@@ -186,7 +231,7 @@ TABLE: dict[str, Lowering] = {
     "Rank": lambda _, value: sized.as_scalar(value.type.rank),
     "Reshape": _reshape,
     "ReverseV2": lambda _, value, axes: reversed_along(value, [axis % value.type.rank for axis in numbers(axes)]),
-    "Size": lambda node, value: ops.convert(sized.as_scalar(_count(value)), node.dtype("out_type")),
+    "Size": _size,
     "Split": _split,
     "SplitV": _split_unevenly,
     "Squeeze": _squeeze,
