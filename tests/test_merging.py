@@ -7,6 +7,8 @@ import pytest
 from helpers import assert_close, merged, model_of, normal
 from jax import lax
 
+import callmodule
+
 KERNEL = normal(3, 4, 4)
 FUNCTIONS = {
     "attention": lambda x: jax.nn.softmax(x @ x.mT) @ x - x.mean(1, keepdims=True),
@@ -53,3 +55,18 @@ def test_calls_whose_rows_cannot_be_merged_are_stacked_whole(name):
     calls = [[normal(3 + seed % 2 * varies, 4, seed=seed), normal(4, 4, seed=seed)] for seed in range(7)]
     calls[2][0][1, 1] = np.nan
     check(function, calls, shape, "4, 4")
+
+
+def test_the_batch_norm_of_stablehlo_is_padded_and_merged():
+    module = b"""func.func @main(%x: tensor<?x2x?xf32>) -> tensor<?x2xf32> {
+      %c = stablehlo.constant dense<[1.0, 4.0]> : tensor<2xf32>
+      %y = "stablehlo.batch_norm_inference"(%x, %c, %c, %c, %c) {epsilon = 0.0 : f32, feature_index = 1 : i64}
+        : (tensor<?x2x?xf32>, tensor<2xf32>, tensor<2xf32>, tensor<2xf32>, tensor<2xf32>) -> tensor<?x2x?xf32>
+      %zero = stablehlo.constant dense<0.0> : tensor<f32>
+      %sum = stablehlo.reduce(%y init: %zero) applies stablehlo.add across dimensions = [2]
+        : (tensor<?x2x?xf32>, tensor<f32>) -> tensor<?x2xf32>
+      return %sum : tensor<?x2xf32>
+    }"""
+    calls, numbers = [[normal(1, 2, 5)], [normal(3, 2, 7)]], np.float32([[1], [4]])
+    for (x,), (result,) in zip(calls, merged(callmodule.load(module, buckets="auto"), calls), strict=True):
+        assert_close(result, ((x - numbers) * numbers**0.5 + numbers).sum(2))

@@ -4,6 +4,7 @@ from callmodule import _ir as ir
 from callmodule._compiler.ops import padded
 from callmodule._compiler.ops.batch import (
     Batch,
+    row_by_row,
     same_op,
 )
 from callmodule._compiler.ops.record import Op
