@@ -6,11 +6,9 @@ from callmodule._compiler.passes.foreign.choose_entry import ChooseEntry
 from callmodule._compiler.passes.foreign.drop_foreign_attributes import DropForeignAttributes
 from callmodule._compiler.passes.foreign.inline_globals import InlineGlobals
 from callmodule._compiler.passes.foreign.legalize_mhlo import LegalizeMhlo
-from callmodule._compiler.passes.foreign.lower_quantized import LowerQuantized, is_quantized
+from callmodule._compiler.passes.foreign.lower_quantized import LowerQuantized
 from callmodule._compiler.passes.foreign.pad_to_bounds import PadToBounds
-from callmodule._compiler.passes.inline_calls import InlineCalls
-from callmodule._compiler.passes.inline_resources import InlineResources
-from callmodule._compiler.passes.validate import Validate
+from callmodule._compiler.passes.foreign.quantization import is_quantized
 from callmodule._core.program import HLO_FORMATS, Description
 
 
@@ -28,18 +26,10 @@ def normalize(module: ir.Module, description: Description) -> None:
         DropForeignAttributes().run(module)
     if not is_hlo and any(name.startswith("mhlo.") for name in names):
         LegalizeMhlo().run(module)
-    has_shape_ops = any(name.startswith(legalize_shapes.DIALECTS) for name in names)
-    if has_shape_ops:
-        legalize_shapes.LegalizeShapes().run(module)
     if any(map(is_quantized, types)):
-        for rewrite in (
-            Validate(),
-            InlineResources(),
-            InlineCalls(),
-            LowerQuantized(),
-            legalize_shapes.LegalizeShapes(),
-        ):
-            rewrite.run(module)
+        LowerQuantized().run(module)
+    if any(name.startswith(legalize_shapes.DIALECTS) for name in names):
+        legalize_shapes.LegalizeShapes().run(module)
     if ir.CUSTOM_CALL in names:
         expand_gemms.ExpandGemms().run(module)
     PadToBounds().run(module)

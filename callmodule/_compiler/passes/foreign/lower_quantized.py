@@ -1,162 +1,156 @@
-import functools
-import re
+import math
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from callmodule import _ir as ir
-from callmodule._core import dtypes
-from callmodule._core.dtypes import Array
+from callmodule._compiler.passes.foreign import quantization
+from callmodule._compiler.passes.foreign.quantization import Quantization, dequantized, quantization_of, quantized
+from callmodule._core.dtypes import DType
 from callmodule._ir import array_ops as ops
-from callmodule._ir import parsing
 
-_PRODUCTS = ("stablehlo.convolution", "stablehlo.dot", "stablehlo.dot_general", "stablehlo.dynamic_conv")
-# StableHLO's lowering takes no op with a region, and would round each term of a sum apart.
-_IN_FLOATS = tuple(
-    f"stablehlo.{name}" for name in ("add", "reduce", "reduce_window", "scatter", "select_and_scatter", "sort")
+_PRODUCTS = ("convolution", "dot", "dot_general", "dynamic_conv")
+_COMBINING = ("all_reduce", "reduce", "reduce_scatter", "reduce_window", "scatter", "select_and_scatter")
+# They hand the stored integers on, and never look at what those stand for.
+_CARRYING = (
+    *("bitcast_convert", "custom_call", "get_dimension_size", "get_tuple_element", "infeed", "optimization_barrier"),
+    *("composite", "outfeed", "recv", "return", "send", "tuple"),
 )
-_UNSIGNED = re.compile(r"!quant\.uniform<u(\d+)(<[^>]*>)?")
+# Each element of their result is one of an operand's.
+_CHOOSING = (
+    *("all_gather", "all_to_all", "broadcast", "broadcast_in_dim", "clamp", "concatenate", "dynamic_broadcast_in_dim"),
+    *("dynamic_gather", "dynamic_pad", "dynamic_reshape", "dynamic_slice", "dynamic_update_slice", "gather", "maximum"),
+    *("minimum", "pad", "real_dynamic_slice", "reshape", "reverse", "select", "set_dimension_size", "slice", "transpose"),
+)
+
+
+class _Site(NamedTuple):
+    """An op, and how its values were quantized before they became plain integers."""
+
+    op: ir.Op
+    operands: list[Quantization | None]
+    results: list[Quantization | None]
+    combined: list[Quantization | None]
+    """Of the arguments of its last region."""
 
 
 @dataclass(frozen=True)
 class LowerQuantized:
     """Replaces quantized types, for each tensor or each axis, with their stored integers and the arithmetic on them.
 
-    `main` then takes and gives those integers. Products and convolutions of int8 with an int32 result are computed in
-    integers. Other ops work on the dequantized values. Calls must be inlined.
+    `main` then takes and gives those integers. An op dequantizes its operands and quantizes its results, as the
+    specification says. One that only moves or picks elements works on the integers. So does a product or convolution of
+    int8 whose int32 result has the product of their scales.
     """
 
     name: ClassVar[str] = "lower-quantized"
 
     def run(self, module: ir.Module) -> None:
-        main = ir.main(module)
-        sides = (ir.body(main).arguments.types, ir.result_types(main))
-        arguments, results = ([_stored(type_) for type_ in types] for types in sides)
-        for op in ir.walk(module, *_PRODUCTS, *_IN_FLOATS, *ir.CONTROL_FLOW):
-            if any(is_quantized(value.type) for value in (*op.operands, *op.results)):
-                if op.name in ir.CONTROL_FLOW:
-                    _carry_stored(op)
-                elif op.name in _IN_FLOATS or not _is_exact_in_integers(op):
-                    _in_floats(op)
-        _widen_unsigned(module)
-        try:
-            parsing.run_native(module, "func.func(stablehlo-legalize-quant-to-math)")
-        except ir.ModuleError as error:
-            raise ir.ModuleError(f"the quantized types cannot be lowered: {error}") from None
-        for argument, type_ in zip(ir.body(main).arguments, arguments, strict=True):
-            if (wide := argument.type) != type_:
-                argument.set_type(type_)
-                with ir.at_start(main):
-                    widened = ir.cast(argument, wide)
-                argument.replace_all_uses_except(widened, ir.defining(widened))
-        end = ir.terminator(ir.body(main))
-        with ir.before(end):
-            for index, type_ in enumerate(results):
-                end.operands[index] = ir.cast(end.operands[index], type_)
-        ir.update_type(main)
+        every = ir.walk(module)
+        sites = [site for site in map(_site, every) if any(site.operands + site.results)]
+        for op in every:
+            for value in (*op.results, *(argument for block in ir.blocks(op) for argument in block.arguments)):
+                if quantization.is_quantized(value.type):
+                    value.set_type(quantization.stored_type(value.type))
+        for site in sites:
+            with ir.before(site.op):
+                _lower(site)
+        for function in filter(ir.blocks, ir.functions(module).values()):
+            ir.update_type(function)
 
 
-def is_quantized(type_: ir.Type) -> bool:
-    return "!quant." in str(type_)
+def _site(op: ir.Op) -> _Site:
+    combined = [argument for block in ir.blocks(op)[-1:] for argument in block.arguments]
+    return _Site(op, *([quantization_of(value.type) for value in each] for each in (op.operands, op.results, combined)))
 
 
-def _stored(type_: ir.Type) -> ir.Type:
-    return ir.tensor_type(ir.shape_of(type_), ir.dtype_of(type_)) if is_quantized(type_) else type_
+def _lower(site: _Site) -> None:
+    op = site.op
+    dialect, _, name = op.name.partition(".")
+    if op.name == ir.CONSTANT:
+        bits = ir.emit("constant", [], op.attributes["value"].type, value=op.attributes["value"])
+        # The attribute of an unsigned constant may be signless.
+        ir.replace(op, [bits if bits.type == op.result.type else ir.emit("bitcast_convert", [bits], op.result.type)])
+    elif dialect not in ("stablehlo", "chlo") or name in _CARRYING or (len(op.regions) and name not in _COMBINING):
+        return
+    elif name in _CHOOSING and _are_alike(site):
+        return
+    elif any(ir.shape_of(value.type) is None for value in (*op.operands, *op.results)):
+        raise ir.ModuleError(f"{op.name} needs to know the rank of its quantized values", op.location)
+    elif name in _COMBINING:
+        _in_types_of_region(site)
+    elif not (name in _PRODUCTS and _in_integers(site)):
+        _in_floats(site)
 
 
-def _expressed(type_: ir.Type) -> ir.Type:
-    found = re.search(r"uniform<[iu]\d+(?:<[^>]*>)?:(\w+)", str(type_))
-    return ir.tensor_type(ir.shape_of(type_), dtypes.from_mlir(found[1])) if found else type_
+def _are_alike(site: _Site) -> bool:
+    """Whether an integer means the same in all of them. The verifier has checked that an axis keeps its scales."""
+    kinds = [how for how in site.operands + site.results if how]
+    return len({(how.stored, how.least, how.most, *sorted({*zip(how.scales, how.zeros, strict=True)})) for how in kinds}) == 1
 
 
-def _is_exact_in_integers(op: ir.Op) -> bool:
-    """Whether a product's result is the plain sum. StableHLO's lowering would truncate any other, or let it wrap."""
-    types = [value.type for value in (op.operands[0], op.operands[1], op.result)]
-    if [ir.dtype_of(type_) for type_ in types if is_quantized(type_)] != [np.int8, np.int8, np.int32]:
+def _with_dtype(value: ir.Value, dtype: DType) -> ir.Type:
+    return ir.tensor_type(ir.shape_of(value.type), dtype)
+
+
+def _in_floats(site: _Site) -> None:
+    op = site.op
+    operands = [dequantized(value, how) if how else value for value, how in zip(op.operands, site.operands, strict=True)]
+    types = [_with_dtype(v, how.expressed) if how else v.type for v, how in zip(op.results, site.results, strict=True)]
+    if op.name in ("stablehlo.uniform_quantize", "stablehlo.uniform_dequantize"):
+        results = [ir.cast(operands[0], types[0])]
+    else:
+        results = list(ir.rebuild(op, operands, types).results)
+    ir.replace(op, [quantized(value, how) if how else value for value, how in zip(results, site.results, strict=True)])
+
+
+def _in_types_of_region(site: _Site) -> None:
+    """The region of a reduction or a scatter may be quantized otherwise than the values that it combines."""
+    op, own = site.op, site.combined[: len(site.combined) // 2]
+    wanted = {"stablehlo.scatter": [*own, None, *own], "stablehlo.select_and_scatter": [None, *own, *own]}
+    operands = list(map(_requantized, op.operands, site.operands, wanted.get(op.name, own * len(op.operands))))
+    made = own * len(op.results)
+    types = [_with_dtype(v, how.stored) if how else v.type for v, how in zip(op.results, made, strict=False)]
+    ir.replace(op, map(_requantized, ir.rebuild(op, operands, types).results, made, site.results))
+
+
+def _requantized(value: ir.Value, old: Quantization | None, new: Quantization | None) -> ir.Value:
+    if old is None or new is None or old == new:
+        return value
+    return quantized(ops.convert(dequantized(value, old), new.expressed), new)
+
+
+def _in_integers(site: _Site) -> bool:
+    """Rewrite a product whose stored result is a plain sum of products of integers. False for any other."""
+    op, (left, right, *_), (result,) = site.op, site.operands, site.results
+    if not (left and right and result) or (left.stored, right.stored, result.stored) != (np.int8, np.int8, np.int32):
         return False
-    left, right, result = map(_scales, types)
-    is_whole = "uniform<i32:" in str(types[2]) and len(left) == 1 and len(right) == len(result)
-    return is_whole and np.allclose(left * right, result, rtol=1e-6, atol=0)
+    summed, kept = _axes_of_weight(op)
+    axis = None if right.axis is None else kept.get(right.axis, -1)
+    if left.axis is not None or result.axis != axis or result.expressed != np.float32:
+        return False
+    if not np.allclose(np.multiply(left.scales, right.scales), result.scales, rtol=1e-6, atol=0):
+        return False
+    terms = math.prod(size if size >= 0 else math.inf for size in (op.operands[1].type.shape[at] for at in summed))
+    fits = terms * left.reach * right.reach + max(map(abs, result.zeros)) < 2**31
+    dtype = np.dtype(np.int32 if fits else np.int64)
+    factors = [quantization.centered(value, how, dtype) for value, how in zip(op.operands, (left, right), strict=False)]
+    total = ir.rebuild(op, [*factors, *list(op.operands)[2:]], [_with_dtype(op.result, dtype)]).result
+    if any(result.zeros):
+        total = ops.apply("add", total, quantization.spread(result.zeros, total, result.axis))
+    ir.replace(op, [ops.convert(quantization.saturated(total, result), result.stored)])
+    return True
 
 
-def _scales(type_: ir.Type) -> Array:
-    pairs = re.sub(r".*uniform<[^,]*,|[{}>]", "", str(type_)).split(",")
-    return np.array([float(pair.partition(":")[0]) for pair in pairs])
-
-
-def _in_floats(op: ir.Op) -> None:
-    """As the specification defines a quantized op: it dequantizes its operands, and quantizes its results."""
-    for inner in ir.walk(op):
-        arguments = [argument for block in ir.blocks(inner) for argument in block.arguments]
-        for value in (*arguments, *(inner.results if inner != op else ())):
-            value.set_type(_expressed(value.type))
-    with ir.before(op):
-        operands = [_converted("uniform_dequantize", value, _expressed(value.type)) for value in op.operands]
-        results = ir.rebuild(op, operands, list(map(_expressed, op.results.types))).results
-        ir.replace(op, list(map(functools.partial(_converted, "uniform_quantize"), results, op.results.types)))
-
-
-def _converted(name: str, value: ir.Value, type_: ir.Type) -> ir.Value:
-    return value if value.type == type_ else ir.emit(name, [value], type_)
-
-
-def _carry_stored(op: ir.Op) -> None:
-    """Make a loop or a branch pass the stored integers."""
-    for user in (op, *map(ir.terminator, ir.blocks(op))):
-        with ir.before(user):
-            for index, value in enumerate(user.operands):
-                user.operands[index] = _converted("bitcast_convert", value, _stored(value.type))
-    starts = [(value, ir.ops(block)[0]) for block in ir.blocks(op) for value in block.arguments]
-    siblings = ir.ops(op.block)
-    for value, place in (*starts, *((value, siblings[siblings.index(op) + 1]) for value in op.results)):
-        if is_quantized(type_ := value.type):
-            value.set_type(_stored(type_))
-            with ir.before(place):
-                restored = ir.emit("bitcast_convert", [value], type_)
-            value.replace_all_uses_except(restored, ir.defining(restored))
-
-
-def _widen_unsigned(module: ir.Module) -> None:
-    """StableHLO's lowering takes every stored integer for a signed one. So unsigned ones get a wider, signed type."""
-    for op in ir.walk(module):
-        for value in (*op.results, *(argument for block in ir.blocks(op) for argument in block.arguments)):
-            if _UNSIGNED.search(text := str(value.type)):
-                stored = _stored(value.type)
-                value.set_type(ir.mlir.Type.parse(_UNSIGNED.sub(_wider, text)))
-                if op.name in (ir.CONSTANT, "stablehlo.bitcast_convert"):
-                    _from_stored(op, stored)
-        if op.name == "stablehlo.bitcast_convert":
-            _to_stored(op)
-    ir.update_type(ir.main(module))
-
-
-def _wider(found: re.Match[str]) -> str:
-    if (bits := int(found[1])) > 16:
-        raise ir.ModuleError("a quantized type that is stored in 32 unsigned bits is not supported")
-    return f"!quant.uniform<i{max(2 * bits, 8)}{found[2] or f'<0:{2**bits - 1}>'}"
-
-
-def _from_stored(op: ir.Op, stored: ir.Type) -> None:
-    """For an op that makes a widened value from the stored bits."""
-    with ir.before(op):
-        if op.name == ir.CONSTANT:
-            bits = ir.emit("constant", [], op.attributes["value"].type, value=op.attributes["value"])
-        else:
-            bits = op.operands[0]
-        wide = ops.convert(ir.emit("bitcast_convert", [bits], stored), ir.dtype_of(op.result.type))
-        op.result.replace_all_uses_with(ir.emit("bitcast_convert", [wide], op.result.type))
-    op.result.set_type(stored if op.name != ir.CONSTANT else op.attributes["value"].type)
-
-
-def _to_stored(op: ir.Op) -> None:
-    """For an op that reads the stored bits of a value that may be widened."""
-    source, dtype = op.operands[0], ir.dtype_of(op.result.type)
-    if (
-        is_quantized(source.type)
-        and not is_quantized(op.result.type)
-        and ir.dtype_of(source.type).itemsize > dtype.itemsize
-    ):
-        with ir.before(op):
-            wide = ir.emit("bitcast_convert", [source], _stored(source.type))
-            op.operands[0] = ops.convert(wide, np.dtype(f"u{dtype.itemsize}"))
+def _axes_of_weight(op: ir.Op) -> tuple[list[int], dict[int, int]]:
+    """Which axes of the second operand a product sums over, and the result's axis for each of the others."""
+    rank = op.operands[1].type.rank
+    if "dimension_numbers" in op.attributes:
+        numbers = ir.convolution_numbers(op)
+        kept = {numbers.kernel_output_feature_dimension: numbers.output_feature_dimension}
+    else:
+        _, batch, _, summed = ([], [], [], [0]) if op.name == "stablehlo.dot" else ir.dot_numbers(op)
+        free = [axis for axis in range(rank) if axis not in batch + summed]
+        kept = {axis: at for at, axis in (*enumerate(batch), *enumerate(free, op.result.type.rank - len(free)))}
+    return [axis for axis in range(rank) if axis not in kept], kept
