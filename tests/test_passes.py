@@ -37,6 +37,7 @@ CASES = {
     "lower-quantized": (None, [np.uint8([0, 255])], [[-64, 63.5]]),
     "expand-gemms": (None, [np.float32([[1, 0], [0, -1]]), W], [[[1, 2], [0, 0]]]),
     "expose-sizes": (None, [X, N], [X, [2]]),
+    "hide-padding": (None, [X, np.int32(1), N], [[1]]),
     "bind-platform": ([N, X], [X], [2, X]),
     "bind-dimensions": ([N, X], [X], [2]),
     "inline-calls": ([X], [X], [X]),

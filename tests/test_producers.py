@@ -1,8 +1,8 @@
 """What producers other than JAX write. tests/data/cases has files from the real ones."""
 
-import contextlib
 import gzip
 import io
+import itertools
 import json
 import shutil
 import tarfile
@@ -15,7 +15,6 @@ from servers import serving
 
 import callmodule
 from callmodule._core import limits
-from callmodule._xla import client
 
 CASES = DATA / "cases"
 
@@ -114,6 +113,21 @@ def test_torch_xla_without_its_weights(tmp_path):
     (folder / "functions" / "forward.meta").write_text("{}")
     with refused("forward.meta does not describe"):
         callmodule.load(folder)
+
+
+def test_a_number_of_torch_xla_is_not_wrapped_to_fit(tmp_path):
+    files = {
+        "functions/forward.mlir": module("%n: tensor<i32>", "tensor<i32>", "return %n : tensor<i32>"),
+        "functions/forward.meta": json.dumps({"input_locations": [{"type_": "constant", "position": 0}]}).encode(),
+    }
+
+    def loaded(number):
+        np.save(stream := io.BytesIO(), np.int64(number))
+        return callmodule.load(zipped(**files, **{"constants/0": stream.getvalue()}))
+
+    assert loaded(-(2**31)).call_flat()[0] == -(2**31)
+    with refused("does not fit the int32"):
+        loaded(2**31)
 
 
 def quantize(x, scale, zero, least, most):
@@ -260,24 +274,6 @@ def test_a_bounded_result_has_its_true_size(tmp_path):
         assert_close(server.infer("m", x, np.float32(2)), -x[:2])
 
 
-def test_a_cumulative_sum_of_a_bounded_size_is_right_or_refused():
-    text = b"""HloModule sums
-    plus {
-      a = f32[] parameter(0)
-      b = f32[] parameter(1)
-      ROOT sum = f32[] add(a, b)
-    }
-    ENTRY main {
-      x = f32[4] parameter(0)
-      n = s32[] parameter(1)
-      first = f32[<=4] set-dimension-size(x, n), dimensions={0}
-      zero = f32[] constant(0)
-      ROOT sums = f32[<=4] reduce-window(first, zero), window={size=4 pad=0_3}, to_apply=plus
-    }"""
-    with contextlib.nullcontext() if client.PADS_BOUNDED_WINDOWS else refused("miscounts"):
-        assert callmodule.load(text)([1, 2, 3, 4], 3).tolist() == [6, 5, 3]
-
-
 def gemm(target, operands, result="f32[4,2]{1,0}", **config):
     numbers = {"lhs_contracting_dimensions": ["1"], "rhs_contracting_dimensions": ["1"]}
     config = json.dumps({"gemm_backend_config": {"alpha_real": 1, "dot_dimension_numbers": numbers} | config})
@@ -307,6 +303,72 @@ def test_gpu_dumps():
     ):
         with refused("before_optimizations"):
             callmodule.load(text)
+
+
+@pytest.mark.parametrize("element", ["f16", "bf16"])
+def test_a_narrow_gemm_is_rounded_once(element):
+    """The product alone would overflow float16, and the bias would be lost beside it in bfloat16."""
+    text = gemm("__cublas$lt$matmul", "x, w, c, b", alpha_real=0.125, beta=-2, epilogue="BIAS_RELU")
+    model, random = callmodule.load(text.replace(b"f32", element.encode())), np.random.default_rng(0)
+    x, w, c, b = arrays = [random.integers(-250, 250, spec.shape) for spec in model.inputs]
+    x[0] = w[0] = 250
+    found = model(*(array.tolist() for array in arrays))
+    assert found.tolist() == np.maximum(x @ w.T / 8 - 2 * c + b, 0).astype(found.dtype).tolist()
+
+
+def test_a_gemm_keeps_its_precision(tmp_path):
+    text = gemm("__cublas$gemm", "x, w", precision_config={"operand_precision": ["HIGHEST", "HIGHEST"]})
+    (tmp_path / "dump.hlo").write_bytes(text)
+    assert "precision = [HIGHEST, HIGHEST]" in cli("opt", tmp_path / "dump.hlo", "--expand-gemms").stdout
+
+
+def test_bitcasts_and_constants_in_any_layout():
+    random, lines, arrays, expected = np.random.default_rng(0), [], [], []
+    dtypes = {"u8": "u1", "s16": "i2", "f32": "f4", "s64": "i8"}
+
+    def drawn():
+        element, order = str(random.choice(list(dtypes))), random.permutation(3)
+        shape = random.permutation([2, 3, 32 // np.dtype(dtypes[element]).itemsize])
+        return f"{element}{shape.tolist()}{{{str(order[::-1].tolist())[1:-1]}}}", dtypes[element], shape, order
+
+    types = []
+    for index in range(20):
+        (old, dtype, shape, order), (new, new_dtype, new_shape, new_order) = drawn(), drawn()
+        lines += [f"x{index} = {old} parameter({index})", f"y{index} = {new} bitcast(x{index})"]
+        arrays.append(random.integers(0, 100, shape).astype(dtype))
+        memory = arrays[-1].transpose(order).flatten().view(new_dtype)
+        expected.append(memory.reshape(new_shape[new_order]).transpose(np.argsort(new_order)))
+        types.append(new)
+    lines += ["table = s32[2,3]{0,1} constant({{1, 2, 3}, {4, 5, 6}})", "y20 = s32[6]{0} bitcast(table)"]
+    lines.append(f"ROOT all = ({', '.join(types)}, s32[6]) tuple({', '.join(f'y{index}' for index in range(21))})")
+    results = callmodule.load("\n".join(["HloModule dump", "ENTRY main {", *lines, "}"]).encode())(*arrays)
+    assert [each.tobytes() for each in results] == [
+        each.tobytes() for each in (*expected, np.int32([1, 4, 2, 5, 3, 6]))
+    ]
+
+
+def test_every_form_of_the_old_triangular_solve():
+    forms = list(itertools.product((0, 1), (0, 1), (0, 1, 2), (0, 1), (1, -2, 0)))
+    matrix, scalar = "tensor<3x3xcomplex<f64>>", "tensor<complex<f64>>"
+    lines = [f"%i{n} = stablehlo.constant dense<{n}> : tensor<i32>" for n in range(4)]
+    lines += [f"%alpha{n} = stablehlo.constant dense<({n}.0, 0.0)> : {scalar}" for n in (1, -2, 0)]
+    none, columns = "dense<> : tensor<0xindex>", "dense<[0, 1]> : tensor<2xindex>"
+    for index, (*flags, alpha) in enumerate(forms):
+        operands = (
+            f"{', '.join(f'%i{n}' for n in (*flags, 3, 3, 1))}, %alpha{alpha}, {'%a' if alpha else '%singular'}, %b"
+        )
+        layouts = f"operand_layouts = [{f'{none}, ' * 8}{columns}, {columns}], result_layouts = [{columns}]"
+        types = f"({'tensor<i32>, ' * 7}{scalar}, {matrix}, {matrix}) -> {matrix}"
+        lines.append(f"%r{index} = stablehlo.custom_call @blas_ztrsm({operands}) {{{layouts}}} : {types}")
+    results = ", ".join([matrix] * len(forms))
+    lines.append(f"return {', '.join(f'%r{index}' for index in range(len(forms)))} : {results}")
+    model = callmodule.load(module(f"%a: {matrix}, %singular: {matrix}, %b: {matrix}", results, "\n".join(lines)))
+    a, b = (normal(3, 3, seed=seed).astype(float) + 1j * normal(3, 3, seed=seed + 1) for seed in (0, 2))
+    for (is_left, is_lower, turn, is_unit, alpha), found in zip(forms, model(a, a * 0, b), strict=True):
+        triangle = np.tril(a) if is_lower else np.triu(a)
+        triangle = np.where(np.eye(3) * is_unit, 1, triangle)
+        inverse = np.linalg.inv((triangle, triangle.T, triangle.conj().T)[turn])
+        assert_close(found, alpha * (inverse @ b if is_left else b @ inverse), 1e-9)
 
 
 TPU_DUMP = b"""HloModule dump, is_scheduled=true

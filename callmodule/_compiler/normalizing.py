@@ -4,6 +4,7 @@ from callmodule import _ir as ir
 from callmodule._compiler.passes.foreign import expand_gemms, legalize_shapes
 from callmodule._compiler.passes.foreign.choose_entry import ChooseEntry
 from callmodule._compiler.passes.foreign.drop_foreign_attributes import DropForeignAttributes
+from callmodule._compiler.passes.foreign.hide_padding import HidePadding
 from callmodule._compiler.passes.foreign.inline_globals import InlineGlobals
 from callmodule._compiler.passes.foreign.legalize_mhlo import LegalizeMhlo
 from callmodule._compiler.passes.foreign.lower_quantized import LowerQuantized
@@ -33,3 +34,6 @@ def normalize(module: ir.Module, description: Description) -> None:
     if ir.CUSTOM_CALL in names:
         expand_gemms.ExpandGemms().run(module)
     PadToBounds().run(module)
+    # Refinement would take the bound for the size of a slice or a window's result.
+    if any(map(ir.bounds_of, types)):
+        HidePadding().run(module)

@@ -147,9 +147,15 @@ def common_shape(*shapes: Sequence[Size]) -> list[Size]:
         ]
         for other in others:
             if not are_same(first, other) and not is_static(first):
-                first = other if is_static(other) else combine("maximum", first, other)
+                first = other if is_static(other) else _broadcast_size(first, other)
         result.append(first)
     return result
+
+
+def _broadcast_size(first: Size, second: Size) -> Size:
+    """The greater, unless one is 0."""
+    is_filled = combine("minimum", combine("minimum", first, 1), combine("minimum", second, 1))
+    return combine("multiply", combine("maximum", first, second), is_filled)
 
 
 def broadcast_all(*values: Value) -> list[Value]:

@@ -89,20 +89,14 @@ def compile_for(
         bounded: tuple[int, ...] = ()
         if prepared.has_bounds:
             from callmodule._compiler.passes.foreign.expose_sizes import ExposeSizes
+            from callmodule._compiler.passes.foreign.hide_padding import HidePadding
 
-            _refuse_miscounted_windows(module)
+            HidePadding(strict=True).run(module)
             bounded = ExposeSizes().run(module)
         compiled = _compile(module, devices, what, prepared.uses_shardy, fuses_reductions)
     return compiled._replace(
         interface=compiled.interface._replace(bounded=bounded), seconds=time.perf_counter() - start
     )
-
-
-def _refuse_miscounted_windows(module: ir.Module) -> None:
-    for op in () if client.PADS_BOUNDED_WINDOWS else ir.walk(module, "stablehlo.reduce_window"):
-        if ir.bounds_of(op.operands[0].type) and any(ir.integers(op, "padding")):
-            why = "this jaxlib miscounts a padded window over a bounded size, as in a cumulative sum; 0.12 does not"
-            raise ir.ModuleError(why, op.location)
 
 
 def _compile(module: ir.Module, devices: Devices, what: str, shardy: bool, fuses_reductions: bool = True) -> Compiled:

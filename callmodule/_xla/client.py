@@ -33,8 +33,6 @@ _X86_INSTRUCTIONS = (
 _RELEASE = tuple(map(int, JAXLIB_VERSION.split(".")[:2]))
 SHARES_PACKED_WEIGHTS = _RELEASE >= (0, 12)
 """Whether executables share one packed copy of a weight. In older releases each has its own."""
-PADS_BOUNDED_WINDOWS = _RELEASE >= (0, 12)
-"""Whether XLA counts a window's padding in the size of a bounded result."""
 
 
 class Aval(NamedTuple):

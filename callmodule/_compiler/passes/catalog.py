@@ -32,6 +32,7 @@ from callmodule._compiler.passes.foreign.choose_entry import ChooseEntry
 from callmodule._compiler.passes.foreign.drop_foreign_attributes import DropForeignAttributes
 from callmodule._compiler.passes.foreign.expand_gemms import ExpandGemms
 from callmodule._compiler.passes.foreign.expose_sizes import ExposeSizes
+from callmodule._compiler.passes.foreign.hide_padding import HidePadding
 from callmodule._compiler.passes.foreign.inline_globals import InlineGlobals
 from callmodule._compiler.passes.foreign.legalize_mhlo import LegalizeMhlo
 from callmodule._compiler.passes.foreign.legalize_shapes import LegalizeShapes
@@ -76,6 +77,7 @@ PASSES: dict[str, Any] = {
         ForwardInvariants,
         FreezeArguments,
         GatherWindows,
+        HidePadding,
         IfConversion,
         InlineCalls,
         InlineGlobals,

@@ -144,7 +144,10 @@ def _replace(
 
     # JAX always passed 1, and multiplying a complex infinity even by that would make it NaN.
     if alpha is not None and not _is_one(alpha):
-        values[0] = ir.emit("multiply", [values[0], spread(alpha, 0)], types[0])
+        factor, zero = spread(alpha, 0), spread(ir.scalar(0, ir.dtype_of(alpha.type)), 0)
+        scaled = ir.emit("multiply", [values[0], factor], types[0])
+        # With a factor of 0, BLAS does not read the matrices.
+        values[0] = ir.emit("select", [ir.compare("EQ", factor, zero), zero, scaled], types[0])
     if lost_status is not None:
         values[lost_status] = spread(ir.scalar(0, np.dtype(np.int32)), lost_status)
     for index, value in values.items():

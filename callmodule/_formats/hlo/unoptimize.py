@@ -132,6 +132,8 @@ def _bitcast(instruction: Message, operand: Message) -> str:
             f"instruction {instruction.name}: a bitcast of a tuple, or one that regroups the tiles of a tiled "
             f"layout, cannot be undone. {_CURE}"
         )
+    if any(operand.is_dynamic) or any(result.is_dynamic):
+        raise CallModuleError(f"instruction {instruction.name}: a bitcast of a bounded size cannot be undone. {_CURE}")
     old, new = (schema.shape_text(shape).partition("[")[0] for shape in (operand, result))
     old_order, new_order = schema.major_to_minor(operand), schema.major_to_minor(result)
     stored = [operand.dimensions[axis] for axis in old_order]

@@ -118,7 +118,11 @@ def _array(source: Source, name: str, shape: SpecShape, dtype: DType) -> Array:
         raise CallModuleError(
             f"{name} holds a {array.dtype}{list(array.shape)}, but the module takes a {dtype}{list(shape or ())}"
         )
-    return np.asarray(array, dtype)
+    with np.errstate(all="ignore"):
+        converted = np.asarray(array, dtype)
+    if dtype.kind in "biu" and array.dtype != dtype and not np.array_equal(converted, array):
+        raise CallModuleError(f"{name} holds a value that does not fit the {dtype} that the module takes")
+    return converted
 
 
 def _unused_type(signature: dict[str, Any]) -> tuple[SpecShape, DType] | None:

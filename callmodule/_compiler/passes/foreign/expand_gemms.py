@@ -3,7 +3,10 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
+
 from callmodule import _ir as ir
+from callmodule._core import dtypes
 from callmodule._ir import array_ops as ops
 
 GEMMS = ("__cublas$gemm", "__cublas$lt$matmul")
@@ -30,6 +33,15 @@ class ExpandGemms:
                     ir.decline(op, f"its configuration is not understood: {error!r}")
 
 
+def _precision(config: dict[str, Any]) -> Any:
+    """The highest stands in for any algorithm that the call names."""
+    asked = config.get("precision_config", {})
+    names = asked.get("operand_precision") or ["DEFAULT"] * 2
+    if asked.get("algorithm", "ALG_UNSET") != "ALG_UNSET" or not {*names} <= {"DEFAULT", "HIGH"}:
+        names = ["HIGHEST"] * 2
+    return ir.mlir.Attribute.parse(f"[{', '.join(f'#stablehlo<precision {name}>' for name in (names * 2)[:2])}]")
+
+
 def _expand(op: ir.Op, whole: dict[str, Any]) -> None:
     config, (left, right, *biases) = whole.get("gemm_backend_config", whole), op.operands
     epilogue, beta = config.get("epilogue", "DEFAULT"), float(config.get("beta", 0))
@@ -43,10 +55,15 @@ def _expand(op: ir.Op, whole: dict[str, Any]) -> None:
     numbers = ir.DotNumbers(
         *([int(n) for n in config["dot_dimension_numbers"].get(f"{a}_dimensions", [])] for a in _AXES)
     )
-    dtype, shape = ir.dtype_of(types[0]), types[0].shape
+    stored, shape = ir.dtype_of(types[0]), types[0].shape
+    # cuBLAS scales, adds and activates in float32, and only then rounds to a narrower result.
+    dtype = np.dtype(np.float32) if dtypes.is_float(stored) and stored.itemsize < 4 else stored
+    if dtypes.is_integer(dtype) and (alpha % 1 or beta % 1):
+        raise ValueError("it scales integers by a fraction")
     if "BIAS" in epilogue and biases[-1].type.shape != shape[-1:]:
         raise ValueError("the bias is not along the last axis")
-    result = ir.emit("dot_general", [left, right], types[0], dot_dimension_numbers=ir.dot_attribute(numbers))
+    attributes = {"dot_dimension_numbers": ir.dot_attribute(numbers), "precision_config": _precision(config)}
+    result = ir.emit("dot_general", [left, right], ir.tensor_type(tuple(shape), dtype), **attributes)
 
     def times(value: ir.Value, factor: float) -> ir.Value:
         return value if factor == 1 else ops.apply("multiply", value, ir.splat(factor, shape, dtype))
@@ -63,6 +80,6 @@ def _expand(op: ir.Op, whole: dict[str, Any]) -> None:
         curve = ops.apply("tanh", times(ops.apply("add", result, times(cubed, 0.044715)), (2 / math.pi) ** 0.5))
         result = ops.apply("multiply", times(result, 0.5), ops.apply("add", curve, ir.splat(1, shape, dtype)))
     # The other result is a workspace, which nothing reads.
-    values = [result, *(ir.splat(0, type_.shape, ir.dtype_of(type_)) for type_ in types[1:])]
+    values = [ops.convert(result, stored), *(ir.splat(0, type_.shape, ir.dtype_of(type_)) for type_ in types[1:])]
     is_tuple = isinstance(op.results[0].type, ir.mlir.TupleType)
     ir.replace(op, [ir.emit("tuple", values, op.result.type)] if is_tuple else values)

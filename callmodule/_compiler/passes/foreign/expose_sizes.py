@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from callmodule import _ir as ir
-from callmodule._compiler.passes.foreign.pad_to_bounds import with_size
+from callmodule._compiler.passes.foreign.bounded import with_padding
 from callmodule._ir import sized
 
 
@@ -22,13 +22,9 @@ class ExposeSizes:
         values, shapes = list(end.operands), {}
         with ir.before(end):
             for position, value in enumerate(end.operands):
-                if bounds := ir.bounds_of(value.type):
+                if ir.bounds_of(value.type):
                     shapes[position] = sized.vector(sized.sizes_of(value))
-                    varying = [axis for axis, size in enumerate(value.type.shape) if size < 0]
-                    for count, axis in enumerate(varying, 1):
-                        values[position] = with_size(
-                            values[position], axis, sized.as_scalar(bounds[axis]), bounds, varying[count:]
-                        )
+                    values[position] = with_padding(value)
         if not shapes:
             ir.decline(main, "no result has a bounded size")
             return ()

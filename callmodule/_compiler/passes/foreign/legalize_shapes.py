@@ -7,11 +7,11 @@ from typing import ClassVar
 import numpy as np
 
 from callmodule import _ir as ir
+from callmodule._compiler.passes.foreign import arith
 from callmodule._core import dtypes
 from callmodule._core.dtypes import DType
 from callmodule._ir import array_ops as ops
 from callmodule._ir import parsing, sized
-from callmodule._ir.known import known
 from callmodule._ir.sized import Size
 
 DIALECTS = (
@@ -24,22 +24,8 @@ DIALECTS = (
     "chlo.constant_like",
 )
 _BOOL = np.dtype(bool)
-_ELEMENTWISE = {
-    **{
-        f"arith.{name}{kind}": own
-        for name, own in (("add", "add"), ("sub", "subtract"), ("mul", "multiply"))
-        for kind in "if"
-    },
-    **dict.fromkeys(("arith.divsi", "arith.divf", "shape.div"), "divide"),
-    **dict.fromkeys(("arith.remsi", "arith.remf"), "remainder"),
-    **dict.fromkeys(("arith.maxsi", "arith.maximumf", "shape.max"), "maximum"),
-    **dict.fromkeys(("arith.minsi", "arith.minimumf", "shape.min"), "minimum"),
-    **{f"arith.{name}i": name for name in ("and", "or", "xor")},
-    **{"arith.negf": "negate", "arith.select": "select", "shape.add": "add", "shape.mul": "multiply"},
-}
-_UNSIGNED = {"arith.divui": "divide", "arith.remui": "remainder", "arith.maxui": "maximum", "arith.minui": "minimum"}
-_CASTS = ("index_cast", "extsi", "extf", "trunci", "truncf", "sitofp", "fptosi")
-_UNSIGNED_CASTS = ("index_castui", "extui", "uitofp")
+_I64 = np.dtype(np.int64)
+_ON_SIZES = {"shape.add": "add", "shape.max": "maximum", "shape.min": "minimum", "shape.mul": "multiply"}
 _SAME = ("from_extent_tensor", "to_extent_tensor", "index_to_size", "size_to_index", "value_as_shape", "any")
 _BROADCASTING = (
     *(
@@ -59,7 +45,6 @@ _BROADCASTING = (
     *("select", "shift_left", "shift_right_arithmetic", "shift_right_logical", "subtract", "xor"),
 )
 _ONLY_IN_CHLO = ("next_after", "polygamma", "zeta")
-_PREDICATES = ("EQ", "NE", "LT", "LE", "GT", "GE", "LT", "LE", "GT", "GE")
 
 
 @dataclass(frozen=True)
@@ -97,7 +82,7 @@ class LegalizeShapes:
 def _rewrite(op: ir.Op) -> None:
     try:
         value = _RULES[op.name](op, *op.operands)
-    except (ValueError, IndexError, AttributeError) as error:
+    except (ValueError, IndexError, AttributeError, OverflowError, TypeError, ir.mlir.MLIRError) as error:
         raise ir.ModuleError(f"{op.name} cannot be turned into StableHLO: {error}", op.location) from None
     if value is not None:
         ir.replace(op, [value] * len(op.results))
@@ -116,11 +101,16 @@ def _dtype(op: ir.Op) -> DType:
 
 
 def _as_shape(sizes: Sequence[Size]) -> ir.Value:
-    return ops.convert(sized.vector(sizes), np.dtype(np.int64))
+    return ir.constant(np.array(sizes, _I64)) if sized.is_static(*sizes) else ops.convert(sized.vector(sizes), _I64)
 
 
 def _as_size(size: Size) -> ir.Value:
-    return ops.convert(sized.as_scalar(size), np.dtype(np.int64))
+    return ir.scalar(size, _I64) if isinstance(size, int) else ops.convert(size, _I64)
+
+
+def _element_count(op: ir.Op, shape: ir.Value) -> ir.Value:
+    """Sizes are int32, and their product may not fit that."""
+    return functools.reduce(functools.partial(ops.apply, "multiply"), map(_as_size, sized.elements(shape) or [1]))
 
 
 def _number(value: ir.Value) -> int:
@@ -144,52 +134,26 @@ def _constant(op: ir.Op) -> ir.Value:
     )
 
 
-def _unsigned(value: ir.Value) -> ir.Value:
-    dtype = ir.dtype_of(value.type)
-    return value if dtype == _BOOL else ops.convert(value, np.dtype(f"u{dtype.itemsize}"))
+def _arith(op: ir.Op, *operands: ir.Value) -> ir.Value:
+    return arith.RULES[op.name.removeprefix("arith.")](op, _dtype(op), *operands)
 
 
-def _cast(op: ir.Op, value: ir.Value) -> ir.Value:
-    name, dtype = op.name.removeprefix("arith."), _dtype(op)
-    if name == "trunci" and dtype == _BOOL:
-        value = ops.apply("and", value, sized.full_like(value, 1))
-    result = ops.convert(
-        _unsigned(value) if name in _UNSIGNED_CASTS and not sized.is_plain_size(value) else value, dtype
-    )
-    # A true bit is -1 to a signed cast.
-    return ops.apply("negate", result) if ir.dtype_of(value.type) == _BOOL and name in _CASTS else result
-
-
-def _on_unsigned(op: ir.Op, *operands: ir.Value) -> ir.Value:
-    """Masks follow only signed sizes, so those that cannot be negative stay signed."""
-    given = operands if all(map(sized.is_plain_size, operands)) else map(_unsigned, operands)
-    return ops.convert(ops.apply(_UNSIGNED[op.name], *given), _dtype(op))
-
-
-def _rounded_division(op: ir.Op, left: ir.Value, right: ir.Value) -> ir.Value:
-    is_up = op.name != "arith.floordivsi"
-    if known(right) is not None and sized.elements(right) == [1]:
-        return left
-    zero, rest = sized.full_like(left, 0), ops.apply("remainder", left, right)
-    is_off = ir.compare(
-        "GT" if is_up else "LT", ops.apply("multiply", ops.apply("sign", rest), ops.apply("sign", right)), zero
-    )
-    return ops.apply("add" if is_up else "subtract", ops.apply("divide", left, right), ops.convert(is_off, _dtype(op)))
+def _floor_of_quotient(op: ir.Op, left: ir.Value, right: ir.Value) -> ir.Value:
+    if arith.are_not_negative(left, right):
+        return ops.apply("divide", left, right)
+    return arith.rounded_quotient(left, right, is_up=False)
 
 
 def _count_of_range(op: ir.Op, value: ir.Value) -> ir.Value | None:
-    """torch-mlir finds the length of an `arange` in floats, which neither refinement nor masks can follow."""
-    rounding = ir.producer_named(value, "ceil") if str(op.result.type) == "tensor<i64>" else None
+    """torch-mlir finds the length of an `arange` in float64, which neither refinement nor masks can follow."""
+    is_count = (str(value.type), str(op.result.type)) == ("tensor<f64>", "tensor<i64>")
+    rounding = ir.producer_named(value, "ceil") if is_count else None
     division = rounding and ir.producer_named(rounding.operands[0], "divide")
     sides = [ir.producer_named(side, "convert") for side in division.operands] if division else []
     numbers = [side.operands[0] for side in sides if side is not None and side.operands[0].type == op.result.type]
-    return _rounded_division(op, *numbers) if len(numbers) == 2 and all(map(sized.is_of_sizes, numbers)) else None
-
-
-def _compare(op: ir.Op, *operands: ir.Value) -> ir.Value:
-    predicate = ir.integer(op, "predicate")
-    is_unsigned = predicate >= 6 and not all(map(sized.is_plain_size, operands))
-    return ir.compare(_PREDICATES[predicate], *(map(_unsigned, operands) if is_unsigned else operands))
+    if len(numbers) != 2 or not all(map(sized.is_of_sizes, numbers)):
+        return None
+    return arith.rounded_quotient(numbers[0], numbers[1], is_up=True)
 
 
 def _extract(op: ir.Op, value: ir.Value, *indices: ir.Value) -> ir.Value:
@@ -304,10 +268,8 @@ def _broadcast_in_dim(op: ir.Op, value: ir.Value, shape: ir.Value) -> ir.Value |
 
 
 _RULES: dict[str, Callable[..., ir.Value | None]] = {
-    **dict.fromkeys(_ELEMENTWISE, lambda op, *operands: ops.apply(_ELEMENTWISE[op.name], *operands)),
-    **dict.fromkeys(_UNSIGNED, _on_unsigned),
-    **dict.fromkeys((f"arith.{name}" for name in (*_CASTS, *_UNSIGNED_CASTS)), _cast),
-    **dict.fromkeys(("arith.floordivsi", "arith.ceildivsi", "arith.ceildivui"), _rounded_division),
+    **dict.fromkeys((f"arith.{name}" for name in arith.RULES), _arith),
+    **dict.fromkeys(_ON_SIZES, lambda op, *operands: ops.apply(_ON_SIZES[op.name], *operands)),
     **dict.fromkeys((f"shape.{name}" for name in _SAME), lambda op, value, *_: value),
     **dict.fromkeys(("shape.dim", "tensor.dim"), lambda op, value, axis: _as_size(sized.size_of(value, _number(axis)))),
     **dict.fromkeys(("shape.cstr_broadcastable", "shape.const_witness", "shape.assuming_all"), _witness),
@@ -315,7 +277,6 @@ _RULES: dict[str, Callable[..., ir.Value | None]] = {
     **dict.fromkeys(("tensor.cast", "builtin.unrealized_conversion_cast"), _tensor_cast),
     **dict.fromkeys((f"chlo.broadcast_{name}" for name in (*_BROADCASTING, *_ONLY_IN_CHLO)), _broadcasting),
     "chlo.constant_like": _constant_like,
-    "arith.cmpi": _compare,
     "arith.constant": _constant,
     "shape.broadcast": lambda op, *shapes: _as_shape(sized.common_shape(*map(sized.elements, shapes))),
     "shape.concat": lambda op, *shapes: _as_shape([size for shape in shapes for size in sized.elements(shape)]),
@@ -324,9 +285,10 @@ _RULES: dict[str, Callable[..., ir.Value | None]] = {
     ),
     "shape.const_size": lambda op: _as_size(ir.integer(op, "value")),
     "shape.cstr_eq": lambda op, *shapes: _requirement(op, _are_equal(op, *shapes)),
+    "shape.div": _floor_of_quotient,
     "shape.from_extents": lambda op, *sizes: _as_shape([sized.elements(size)[0] for size in sizes]),
     "shape.get_extent": lambda op, shape, axis: _as_size(sized.elements(shape)[_number(axis)]),
-    "shape.num_elements": lambda op, shape: _as_size(sized.fold("multiply", sized.elements(shape), 1)),
+    "shape.num_elements": _element_count,
     "shape.rank": lambda op, shape: _as_size(len(sized.elements(shape))),
     "shape.shape_eq": _are_equal,
     "shape.shape_of": lambda op, value: _as_shape(sized.sizes_of(value)),

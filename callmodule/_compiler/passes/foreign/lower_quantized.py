@@ -5,11 +5,14 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from callmodule import _ir as ir
+from callmodule._compiler.analysis.folding import ELEMENTWISE
 from callmodule._compiler.passes.foreign import quantization
 from callmodule._compiler.passes.foreign.quantization import Quantization, dequantized, quantization_of, quantized
 from callmodule._core.dtypes import DType
 from callmodule._ir import array_ops as ops
+from callmodule._ir import sized
 
+_I8, _I32 = np.dtype(np.int8), np.dtype(np.int32)
 _PRODUCTS = ("convolution", "dot", "dot_general", "dynamic_conv")
 _COMBINING = ("all_reduce", "reduce", "reduce_scatter", "reduce_window", "scatter", "select_and_scatter")
 # They hand the stored integers on, and never look at what those stand for.
@@ -21,7 +24,17 @@ _CARRYING = (
 _CHOOSING = (
     *("all_gather", "all_to_all", "broadcast", "broadcast_in_dim", "clamp", "concatenate", "dynamic_broadcast_in_dim"),
     *("dynamic_gather", "dynamic_pad", "dynamic_reshape", "dynamic_slice", "dynamic_update_slice", "gather", "maximum"),
-    *("minimum", "pad", "real_dynamic_slice", "reshape", "reverse", "select", "set_dimension_size", "slice", "transpose"),
+    *(
+        "minimum",
+        "pad",
+        "real_dynamic_slice",
+        "reshape",
+        "reverse",
+        "select",
+        "set_dimension_size",
+        "slice",
+        "transpose",
+    ),
 )
 
 
@@ -66,15 +79,12 @@ def _site(op: ir.Op) -> _Site:
 
 
 def _lower(site: _Site) -> None:
-    op = site.op
-    dialect, _, name = op.name.partition(".")
+    op, name = site.op, site.op.name.partition(".")[2]
     if op.name == ir.CONSTANT:
         bits = ir.emit("constant", [], op.attributes["value"].type, value=op.attributes["value"])
         # The attribute of an unsigned constant may be signless.
         ir.replace(op, [bits if bits.type == op.result.type else ir.emit("bitcast_convert", [bits], op.result.type)])
-    elif dialect not in ("stablehlo", "chlo") or name in _CARRYING or (len(op.regions) and name not in _COMBINING):
-        return
-    elif name in _CHOOSING and _are_alike(site):
+    elif _only_carries(op) or (name in _CHOOSING and _are_alike(site)):
         return
     elif any(ir.shape_of(value.type) is None for value in (*op.operands, *op.results)):
         raise ir.ModuleError(f"{op.name} needs to know the rank of its quantized values", op.location)
@@ -84,10 +94,19 @@ def _lower(site: _Site) -> None:
         _in_floats(site)
 
 
+def _only_carries(op: ir.Op) -> bool:
+    """As calls, loops and a sort do. The ops in a region are lowered by themselves."""
+    dialect, _, name = op.name.partition(".")
+    return dialect not in ("stablehlo", "chlo") or name in _CARRYING or (len(op.regions) > 0 and name not in _COMBINING)
+
+
 def _are_alike(site: _Site) -> bool:
     """Whether an integer means the same in all of them. The verifier has checked that an axis keeps its scales."""
     kinds = [how for how in site.operands + site.results if how]
-    return len({(how.stored, how.least, how.most, *sorted({*zip(how.scales, how.zeros, strict=True)})) for how in kinds}) == 1
+    return (
+        len({(how.stored, how.least, how.most, *sorted({*zip(how.scales, how.zeros, strict=True)})) for how in kinds})
+        == 1
+    )
 
 
 def _with_dtype(value: ir.Value, dtype: DType) -> ir.Type:
@@ -96,7 +115,8 @@ def _with_dtype(value: ir.Value, dtype: DType) -> ir.Type:
 
 def _in_floats(site: _Site) -> None:
     op = site.op
-    operands = [dequantized(value, how) if how else value for value, how in zip(op.operands, site.operands, strict=True)]
+    real = quantization.dequantized_apart if ir.operation_name(op) in ELEMENTWISE else dequantized
+    operands = [real(value, how) if how else value for value, how in zip(op.operands, site.operands, strict=True)]
     types = [_with_dtype(v, how.expressed) if how else v.type for v, how in zip(op.results, site.results, strict=True)]
     if op.name in ("stablehlo.uniform_quantize", "stablehlo.uniform_dequantize"):
         results = [ir.cast(operands[0], types[0])]
@@ -124,7 +144,7 @@ def _requantized(value: ir.Value, old: Quantization | None, new: Quantization | 
 def _in_integers(site: _Site) -> bool:
     """Rewrite a product whose stored result is a plain sum of products of integers. False for any other."""
     op, (left, right, *_), (result,) = site.op, site.operands, site.results
-    if not (left and right and result) or (left.stored, right.stored, result.stored) != (np.int8, np.int8, np.int32):
+    if not (left and right and result) or (left.stored, right.stored, result.stored) != (_I8, _I8, _I32):
         return False
     summed, kept = _axes_of_weight(op)
     axis = None if right.axis is None else kept.get(right.axis, -1)
@@ -134,13 +154,48 @@ def _in_integers(site: _Site) -> bool:
         return False
     terms = math.prod(size if size >= 0 else math.inf for size in (op.operands[1].type.shape[at] for at in summed))
     fits = terms * left.reach * right.reach + max(map(abs, result.zeros)) < 2**31
-    dtype = np.dtype(np.int32 if fits else np.int64)
-    factors = [quantization.centered(value, how, dtype) for value, how in zip(op.operands, (left, right), strict=False)]
-    total = ir.rebuild(op, [*factors, *list(op.operands)[2:]], [_with_dtype(op.result, dtype)]).result
+    if fits and not any(right.zeros) and op.name != "stablehlo.dynamic_conv":
+        total = _sum_of_bytes(op, left.zeros[0])
+    else:
+        dtype, (first, second, *rest) = _I32 if fits else np.dtype(np.int64), op.operands
+        factors = [quantization.centered(first, left, dtype), quantization.centered(second, right, dtype)]
+        total = ir.rebuild(op, [*factors, *rest], [_with_dtype(op.result, dtype)]).result
     if any(result.zeros):
         total = ops.apply("add", total, quantization.spread(result.zeros, total, result.axis))
     ir.replace(op, [ops.convert(quantization.saturated(total, result), result.stored)])
     return True
+
+
+def _sum_of_bytes(op: ir.Op, zero: int) -> ir.Value:
+    """The first operand's zero point is taken off afterwards, since XLA is several times faster on int8."""
+    value, weight = op.operands
+    if not zero:
+        return ir.rebuild(op, [value, weight], op.results.types).result
+    if op.name == "stablehlo.convolution":
+        value = _take_padding(op, zero)
+    total, (summed, kept) = ir.rebuild(op, [value, weight], op.results.types).result, _axes_of_weight(op)
+    (sums,) = ir.reduce([ops.convert(weight, _I32)], [ir.scalar(0, _I32)], summed, ["add"])
+    excess = ops.apply("multiply", sums, sized.full_like(sums, zero))
+    return ops.apply(
+        "subtract", total, sized.broadcast(excess, sized.sizes_of(total), [kept[at] for at in sorted(kept)])
+    )
+
+
+def _take_padding(op: ir.Op, fill: int) -> ir.Value:
+    """A convolution's input with its padding and dilation, which are removed from the op."""
+    value, window = op.operands[0], ir.window(op)
+    shape, amounts = value.type.shape, np.zeros((3, value.type.rank), int)
+    spatial = ir.convolution_numbers(op).input_spatial_dimensions
+    for axis, edges, dilation in zip(spatial, window.padding, window.input_dilations, strict=True):
+        amounts[:, axis] = *edges, dilation - 1
+        if shape[axis] >= 0:
+            shape[axis] += sum(edges) + max(shape[axis] - 1, 0) * (dilation - 1)
+    for name in {"padding", "lhs_dilation"}.intersection(op.attributes):
+        del op.attributes[name]
+    low, high, interior = map(ir.axes, amounts.tolist())
+    type_ = ir.mlir.RankedTensorType.get(shape, value.type.element_type)
+    operands = [value, ir.scalar(fill, ir.dtype_of(type_))]
+    return ir.emit("pad", operands, type_, edge_padding_low=low, edge_padding_high=high, interior_padding=interior)
 
 
 def _axes_of_weight(op: ir.Op) -> tuple[list[int], dict[int, int]]:

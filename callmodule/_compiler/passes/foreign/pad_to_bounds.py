@@ -2,6 +2,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from callmodule import _ir as ir
+from callmodule._compiler.passes.foreign.bounded import with_sizes
 from callmodule._ir import array_ops as ops
 from callmodule._ir import sized
 
@@ -41,17 +42,7 @@ class PadToBounds:
                 value = ir.emit(
                     "dynamic_pad", [argument, ir.scalar(0, dtype), none, missing, none], sized.type_of(bounds, dtype)
                 )
-                for count, (axis, size) in enumerate(varying.items(), 1):
-                    value = with_size(value, axis, size, bounds, list(varying)[:count])
+                value = with_sizes(value, dict(varying))
             for user, index in uses:
                 user.operands[index] = value
         ir.update_type(main)
-
-
-def with_size(value: ir.Value, axis: int, size: ir.Value, bounds: tuple[int, ...], varying: list[int]) -> ir.Value:
-    """`set_dimension_size`, whose result has these `varying` axes."""
-    sizes = "".join("?x" if at in varying else f"{bound}x" for at, bound in enumerate(bounds))
-    limits = ", ".join(str(bound) if at in varying else "?" for at, bound in enumerate(bounds))
-    encoding = f", #stablehlo.bounds<{limits}>" if varying else ""
-    type_ = ir.mlir.Type.parse(f"tensor<{sizes}{value.type.element_type}{encoding}>")
-    return ir.emit("set_dimension_size", [value, size], type_, dimension=sized.i64(axis))

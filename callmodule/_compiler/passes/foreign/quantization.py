@@ -14,13 +14,13 @@ from callmodule._ir import sized
 
 _UNIFORM = re.compile(
     r"!quant\.uniform<(?P<sign>[iu])(?P<bits>2|4|8|16|32)(?:<(?P<least>-?\d+):(?P<most>-?\d+)>)?"
-    r":(?P<expressed>bf16|f16|f32|f64)(?::(?P<axis>\d+))?, \{?(?P<pairs>[^{}<>]+)\}?>"
+    r":(?P<expressed>\w+)(?::(?P<axis>\d+))?, \{?(?P<pairs>[^{}<>]+)\}?>"
 )
 _I64, _F32, _F64 = map(np.dtype, ("int64", "float32", "float64"))
 
 
 class Quantization(NamedTuple):
-    """A stored integer stands for `(stored - zero) * scale`, with one pair for the tensor or for each place on `axis`."""
+    """An integer stands for `(stored - zero) * scale`, with one pair for the tensor or for each place on `axis`."""
 
     stored: DType
     expressed: DType
@@ -63,7 +63,8 @@ def stored_type(type_: ir.Type) -> ir.Type:
     text = _UNIFORM.sub(_stored_name, str(type_))
     if "!quant." in text:
         raise ir.ModuleError(f"{type_} is not supported: it must be uniform for a tensor or an axis, in 2 to 32 bits")
-    return ir.mlir.Type.parse(text)
+    stored: ir.Type = ir.mlir.Type.parse(text)
+    return stored
 
 
 def spread(numbers: Sequence[float], like: ir.Value, axis: int | None = None) -> ir.Value:
@@ -87,10 +88,25 @@ def dequantized(value: ir.Value, how: Quantization) -> ir.Value:
     return ops.apply("multiply", steps, spread(how.scales, steps, how.axis))
 
 
+def dequantized_apart(value: ir.Value, how: Quantization) -> ir.Value:
+    """`dequantized`, rounded before the next op reads it. Merged with that op, it would move the result's ties."""
+    real = _rounded(dequantized(value, how))
+    # This changes no value, and costs less than a barrier.
+    return ops.apply("maximum", real, spread([-2 * how.reach * max(how.scales)], real))
+
+
+def _rounded(value: ir.Value) -> ir.Value:
+    """XLA computes bfloat16 in float32, and skips the rounding between two ops."""
+    if str(value.type.element_type) != "bf16":
+        return value
+    exponent, mantissa = (ir.mlir.Attribute.parse(f"{bits} : i32") for bits in (8, 7))
+    return ir.emit("reduce_precision", [value], value.type, exponent_bits=exponent, mantissa_bits=mantissa)
+
+
 def quantized(value: ir.Value, how: Quantization) -> ir.Value:
-    steps = _in_steps(value, how)
+    steps = _rounded(_in_steps(_rounded(value), how))
     if any(how.zeros):
-        steps = ops.apply("add", steps, spread(how.zeros, steps, how.axis))
+        steps = _rounded(ops.apply("add", steps, spread(how.zeros, steps, how.axis)))
     return ops.convert(ops.apply("round_nearest_even", saturated(steps, how)), how.stored)
 
 
