@@ -102,10 +102,10 @@ def _compare(op: ir.Op, dtype: DType, *operands: ir.Value) -> ir.Value:
     return ir.compare(_PREDICATES[predicate], *read(*operands))
 
 
-def _narrow_float(op: ir.Op, dtype: DType, value: ir.Value) -> ir.Value:
+def _narrow_float(op: ir.Op, dtype: DType, *operands: ir.Value) -> ir.Value:
     if _ROUNDING in op.attributes and ir.integer(op, _ROUNDING):
         raise ValueError("it can only round to the nearest")
-    return ops.convert(value, dtype)
+    return ops.convert(operands[0], dtype)
 
 
 _ARITHMETIC = {"add": "add", "sub": "subtract", "mul": "multiply"}
