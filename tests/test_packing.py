@@ -11,7 +11,7 @@ from helpers import assert_close, exported, model_of, normal, python, refused
 
 import callmodule
 from callmodule._runtime import packing
-from callmodule._xla import client
+from callmodule._xla import client, releases
 
 W = normal(256, 256) / 16
 CODES = np.random.default_rng(0).integers(-9, 9, (96, 200), np.int8)
@@ -145,7 +145,7 @@ def test_further_shapes_count_only_where_they_have_their_own_copy(room_for_one):
     model = model_of(lambda x: x @ W, "b, 256", cache_dir=False)
     for rows in (4, 5):
         assert_close(model(normal(rows, 256)), normal(rows, 256) @ W)
-    assert is_packed(model) == client.SHARES_PACKED_WEIGHTS
+    assert is_packed(model) == releases.SHARES_PACKED_WEIGHTS
 
 
 def test_a_bad_budget_is_refused(monkeypatch):

@@ -15,7 +15,7 @@ from servers import serving
 
 import callmodule
 from callmodule._core import limits
-from callmodule._xla import client
+from callmodule._xla import releases
 
 CASES = DATA / "cases"
 
@@ -274,7 +274,7 @@ def test_a_cumulative_sum_of_a_bounded_size_is_right_or_refused():
       zero = f32[] constant(0)
       ROOT sums = f32[<=4] reduce-window(first, zero), window={size=4 pad=0_3}, to_apply=plus
     }"""
-    with contextlib.nullcontext() if client.PADS_BOUNDED_WINDOWS else refused("miscounts"):
+    with contextlib.nullcontext() if releases.PADS_BOUNDED_WINDOWS else refused("miscounts"):
         assert callmodule.load(text)([1, 2, 3, 4], 3).tolist() == [6, 5, 3]
 
 

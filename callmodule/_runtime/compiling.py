@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from callmodule import _ir as ir
-from callmodule._compiler import evaluating, pipeline
+from callmodule._compiler import evaluating, pipeline, workarounds
 from callmodule._compiler.passes.lift_weights import Lifted, LiftWeights
 from callmodule._core.dtypes import Array
 from callmodule._core.log import log
@@ -21,7 +21,7 @@ from callmodule._core.weights import Weight
 from callmodule._ir import parsing
 from callmodule._runtime import kernels
 from callmodule._runtime.executable import Compiled, Executable
-from callmodule._xla import backends, client
+from callmodule._xla import backends, client, releases
 from callmodule._xla.client import Devices
 from callmodule.errors import CallModuleError, gist, listed
 
@@ -68,7 +68,7 @@ def _follow(recipe: ir.Module, inputs: list[Array], devices: Devices, tuning: Tu
 
 
 def executable_for(module: ir.Module, devices: Devices, what: str) -> Executable:
-    """Compile a static module as it is. `what` names it in the log."""
+    """Compile a static module with no tuning. `what` names it in the log."""
     return Executable(devices, _compile(module, devices, what, shardy=False))
 
 
@@ -99,7 +99,7 @@ def compile_for(
 
 
 def _refuse_miscounted_windows(module: ir.Module) -> None:
-    for op in () if client.PADS_BOUNDED_WINDOWS else ir.walk(module, "stablehlo.reduce_window"):
+    for op in () if releases.PADS_BOUNDED_WINDOWS else ir.walk(module, "stablehlo.reduce_window"):
         if ir.bounds_of(op.operands[0].type) and any(ir.integers(op, "padding")):
             why = "this jaxlib miscounts a padded window over a bounded size, as in a cumulative sum; 0.12 does not"
             raise ir.ModuleError(why, op.location)
@@ -107,6 +107,7 @@ def _refuse_miscounted_windows(module: ir.Module) -> None:
 
 def _compile(module: ir.Module, devices: Devices, what: str, shardy: bool, fuses_reductions: bool = True) -> Compiled:
     start, interface = time.perf_counter(), pipeline.interface_of(module)
+    workarounds.rewrite(module, devices.workaround.rewrites)
     try:
         loaded = devices.compile(
             module, shardy=shardy, arguments=len(interface.arguments), fuses_reductions=fuses_reductions

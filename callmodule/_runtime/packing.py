@@ -5,7 +5,7 @@ import threading
 import weakref
 
 from callmodule._core.log import log
-from callmodule._xla import client
+from callmodule._xla import releases
 from callmodule._xla.client import Devices
 from callmodule.errors import CallModuleError
 
@@ -36,7 +36,7 @@ class Packing:
             return None
         with _lock:
             own = list(self._copies)
-            if own and client.SHARES_PACKED_WEIGHTS:
+            if own and releases.SHARES_PACKED_WEIGHTS:
                 return own[0]
             has_room = self._size + sum(other.size for other in _all) <= self._budget
             if not has_room or len(own) >= max(2, _MOST_FOR_COPIES // self._size):

@@ -15,7 +15,7 @@ from jaxlib import _jax, xla_client
 
 from callmodule._core import dtypes
 from callmodule._core.dtypes import Array, DType
-from callmodule._xla import JAXLIB_VERSION, plugins
+from callmodule._xla import JAXLIB_VERSION, plugins, releases
 from callmodule.errors import CallModuleError
 
 Buffer: TypeAlias = Any
@@ -23,6 +23,7 @@ Failure = _jax.JaxRuntimeError
 ALIGNMENT = 64
 """The CPU client uses host memory with this alignment in place."""
 _FUSION_FLAG = "xla_cpu_experimental_ynn_fusion_type"
+_SINGLE_OP_FUSIONS = ("INDIVIDUAL_DOT", "INDIVIDUAL_CONVOLUTION")
 _NO_PROFILE, _EFFORT_O2 = -1, 29
 _MOST_TPU_ARGUMENTS = 2000
 """A TPU takes more only as one tuple, which its client makes."""
@@ -30,11 +31,6 @@ _X86_INSTRUCTIONS = (
     r"s?sse.*|pni|avx.*|amx.*|apx.*|fma.*|f16c|bmi.|abm|popcnt|adx|v?aes|v?pclmul.*|gfni|sha.*|mov.*|xop|tbm"
 )
 """The flags of Linux that a compiler can make use of. The others differ between kernels and hypervisors."""
-_RELEASE = tuple(map(int, JAXLIB_VERSION.split(".")[:2]))
-SHARES_PACKED_WEIGHTS = _RELEASE >= (0, 12)
-"""Whether executables share one packed copy of a weight. In older releases each has its own."""
-PADS_BOUNDED_WINDOWS = _RELEASE >= (0, 12)
-"""Whether XLA counts a window's padding in the size of a bounded result."""
 
 
 class Aval(NamedTuple):
@@ -115,6 +111,8 @@ class Devices:
         self.host_memory = host_memory
         """Whether buffers are plain memory of this process."""
         self.is_one_cpu = platform == "cpu" and len(self.all) == 1
+        self.workaround = releases.workaround(platform)
+        """`compile` applies its options. Its rewrites are for the caller to run."""
         self._list = _jax.DeviceList(self.all)
         self._flags_at_start = _flags()
         self.whole = Placement("", _jax.GSPMDSharding(self._list, xla_client.HloSharding.replicate()))
@@ -156,10 +154,12 @@ class Devices:
         return _host_memory()
 
     def compile(self, module: Any, *, shardy: bool, arguments: int = 0, fuses_reductions: bool = True) -> Any:
+        """The user's choice of fusions overrides `fuses_reductions`, which is for speed, but not the workaround."""
         options = self.options(shardy, arguments)
-        if not fuses_reductions and _FUSION_FLAG not in os.environ.get("XLA_FLAGS", ""):
-            kinds = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
-            options.env_option_overrides = [(_FUSION_FLAG, kinds)]
+        _disable(self.workaround.disabled_passes, options.executable_build_options.debug_options)
+        chosen = re.findall(rf"--{_FUSION_FLAG}=(\S*)", self._flags_at_start[0])
+        if not self.workaround.fuses_reductions or not (fuses_reductions or chosen):
+            options.env_option_overrides = [(_FUSION_FLAG, _single_op_fusions(chosen[-1] if chosen else None))]
         return self._compile(module, options)
 
     def _compile(self, module: Any, options: Any) -> Any:
@@ -266,6 +266,25 @@ class Devices:
 
 def _flags() -> list[str]:
     return [os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
+
+
+def _disable(passes: Sequence[str], debug: Any) -> None:
+    """Add to the passes that XLA_FLAGS disables. XLA aborts if it also has a list of the only passes to run."""
+    if not passes:
+        return
+    only = [name for name in debug.xla_enable_hlo_passes_only.split(",") if name and name not in passes]
+    if debug.xla_enable_hlo_passes_only:
+        debug.xla_enable_hlo_passes_only = ",".join(only)
+    if not only:
+        debug.xla_disable_hlo_passes = ",".join(filter(None, [debug.xla_disable_hlo_passes, *passes]))
+
+
+def _single_op_fusions(chosen: str | None) -> str:
+    """Those that the user's flag leaves on. It lists kinds of fusion, or changes to the default as `+kind,-kind`."""
+    words = (chosen or "").strip("\"'").upper().replace("LIBRARY_FUSION_TYPE_", "").split(",")
+    has_defaults = chosen is None or words[0].startswith(("+", "-"))
+    kinds = [kind for kind in _SINGLE_OP_FUSIONS if kind in words or (has_defaults and f"-{kind}" not in words)]
+    return ",".join(f"LIBRARY_FUSION_TYPE_{kind}" for kind in kinds)
 
 
 def _tile(shape: Sequence[int], tile: Sequence[tuple[int, int]]) -> tuple[slice, ...]:

@@ -53,6 +53,11 @@ from callmodule._compiler.passes.refuse_unsupported import RefuseUnsupported
 from callmodule._compiler.passes.reset_boundary import ResetBoundary
 from callmodule._compiler.passes.upgrade_kernels import UpgradeKernels
 from callmodule._compiler.passes.validate import Validate
+from callmodule._compiler.passes.workarounds.clamp_nested_starts import ClampNestedStarts
+from callmodule._compiler.passes.workarounds.copy_shared_targets import CopySharedTargets
+from callmodule._compiler.passes.workarounds.crop_first import CropFirst
+from callmodule._compiler.passes.workarounds.flatten_products import FlattenProducts
+from callmodule._compiler.passes.workarounds.guard_reductions import GuardReductions
 from callmodule._ir import parsing
 from callmodule._xla import mlir
 from callmodule.errors import CallModuleError, listed
@@ -64,18 +69,23 @@ PASSES: dict[str, Any] = {
         BindPlatform,
         ChannelsLast,
         ChooseEntry,
+        ClampNestedStarts,
+        CopySharedTargets,
+        CropFirst,
         DropAssertions,
         DropForeignAttributes,
         DropShardings,
         ExpandGemms,
         ExposeChecks,
         ExposeSizes,
+        FlattenProducts,
         FlattenSignature,
         FoldBranches,
         FoldScales,
         ForwardInvariants,
         FreezeArguments,
         GatherWindows,
+        GuardReductions,
         IfConversion,
         InlineCalls,
         InlineGlobals,
