@@ -3,13 +3,12 @@ from typing import ClassVar
 
 from callmodule import _ir as ir
 
-_VIEWS = ("bitcast_convert", "broadcast_in_dim", "convert", "reshape", "transpose")
-"""The ops whose result XLA may keep in their operand's memory."""
+_UPDATES = ("stablehlo.dynamic_update_slice", "stablehlo.scatter")
 
 
 @dataclass(frozen=True)
 class CopySharedTargets:
-    """Copies the target of an update or a scatter, where it is a view of an array that is also read elsewhere.
+    """Copies the target of an update or a scatter, where it may be a view of an array that is also read elsewhere.
 
     Before jaxlib 0.12.2, XLA's CPU compiler writes to that array while it still reads the update from it. The copy is
     two reversals, since old releases drop a barrier before they fuse. It lasts only with XLA's simplifier off.
@@ -18,9 +17,9 @@ class CopySharedTargets:
     name: ClassVar[str] = "copy-shared-targets"
 
     def run(self, module: ir.Module) -> None:
-        for op in ir.walk(module, "stablehlo.dynamic_update_slice", "stablehlo.scatter"):
+        for op in ir.walk(module, *_UPDATES):
             for index, target in enumerate(list(op.operands)[: len(op.results)]):
-                if ir.element_count(target.type) and _is_shared_view(target):
+                if ir.element_count(target.type) and _may_be_shared_view(target):
                     every_axis = ir.axes(range(target.type.rank))
                     with ir.before(op):
                         backwards = ir.emit("reverse", [target], target.type, dimensions=every_axis)
@@ -29,8 +28,20 @@ class CopySharedTargets:
                     ir.decline(op, "its target is no view of an array that is read elsewhere")
 
 
-def _is_shared_view(target: ir.Value) -> bool:
-    chain, count = [target], ir.element_count(target.type)
-    while (view := ir.producer_named(chain[-1], *_VIEWS)) and ir.element_count(view.operands[0].type) == count:
-        chain.append(view.operands[0])
-    return len(chain) > 1 and any(len(list(value.uses)) > 1 for value in chain)
+def _may_be_shared_view(target: ir.Value) -> bool:
+    pending = [target] if _viewed(target) else []
+    while pending:
+        value = pending.pop()
+        if len(list(value.uses)) > 1:
+            return True
+        pending += _viewed(value)
+    return False
+
+
+def _viewed(value: ir.Value) -> list[ir.Value]:
+    """The arrays whose memory `value` may share. XLA drops ops that do nothing, so any operand of its size counts."""
+    op = ir.producer(value)
+    if op is None or op.name == "stablehlo.while":
+        return []
+    operands = list(op.operands)[op.name in _UPDATES :]
+    return [operand for operand in operands if ir.element_count(operand.type) == ir.element_count(value.type)]

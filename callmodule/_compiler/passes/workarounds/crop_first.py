@@ -21,7 +21,9 @@ class CropFirst:
 
     def run(self, module: ir.Module) -> None:
         for op in ir.walk(module, "stablehlo.convolution", "stablehlo.reduce_window", "stablehlo.pad"):
-            amounts = [n for name in ("padding", "edge_padding_low", "edge_padding_high") for n in ir.integers(op, name)]
+            amounts = [
+                n for name in ("padding", "edge_padding_low", "edge_padding_high") for n in ir.integers(op, name)
+            ]
             if min(amounts, default=0) >= 0:
                 ir.decline(op, "it crops nothing")
             elif not (ir.element_count(op.operands[0].type) and ir.element_count(op.results[0].type)):
