@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from callmodule import _ir as ir
-from callmodule._compiler import evaluating, pipeline
+from callmodule._compiler import evaluating, pipeline, workarounds
 from callmodule._compiler.passes.lift_weights import Lifted, LiftWeights
 from callmodule._core.dtypes import Array
 from callmodule._core.log import log
@@ -70,7 +70,7 @@ def _follow(recipe: ir.Module, inputs: list[Array], devices: Devices, tuning: Tu
 
 
 def executable_for(module: ir.Module, devices: Devices, what: str) -> Executable:
-    """Compile a static module as it is. `what` names it in the log."""
+    """Compile a static module with no tuning. `what` names it in the log."""
     return Executable(devices, _compile(module, devices, what, shardy=False))
 
 
@@ -103,6 +103,7 @@ def compile_for(
 
 def _compile(module: ir.Module, devices: Devices, what: str, shardy: bool, fuses_reductions: bool = True) -> Compiled:
     start, interface = time.perf_counter(), pipeline.interface_of(module)
+    workarounds.rewrite(module, devices.workaround.rewrites)
     try:
         loaded = devices.compile(
             module, shardy=shardy, arguments=len(interface.arguments), fuses_reductions=fuses_reductions
