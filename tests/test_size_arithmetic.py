@@ -23,7 +23,7 @@ def places(x):
 def scalars(x):
     n, narrow = size(x), size(x, jnp.bfloat16)
     return [
-        *(jnp.ceil(x.size / 7).astype(int), n / 7, n * 0.1 * 3, n * 0.3 + 0.7, (n + 1e8) - 1e8, 7 / n / 3, n % 0.7),
+        *(jnp.ceil(x.size / 7).astype(int), n / 7, n * 0.1 * 3, n * 0.1 + 0.9, (n + 1e8) - 1e8, 7 / n / 3, n % 0.7),
         *(jnp.sqrt(n), lax.rsqrt(n), n**-0.5, jnp.log(n), jnp.ceil(jnp.log2(n)), jnp.exp(-n / 9), jnp.tanh(n / 50)),
         *(jnp.sin(n), n**3 / 11, narrow / 7, (size(x, int) * 101).astype(jnp.bfloat16).astype(np.float32)),
         jnp.float32([1, 7, 49]) / n * 7,

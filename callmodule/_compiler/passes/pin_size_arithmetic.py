@@ -17,7 +17,7 @@ class PinSizeArithmetic:
     """Makes the floats that are computed from sizes alone come out the same in an exact and in a padded call.
 
     Each such op gets barriers before it, so that XLA runs it as it is written, whether the sizes are constants or not.
-    With `float64`, sums and the elementary functions of a size are computed in that type and rounded once. Then the
+    With `float64`, sums and elementary functions are computed in that type and rounded once. Then the
     order of a sum does not show, and `log(n)` is as exact as a folded constant.
 
     It leaves what decides a shape, and arrays that are rounded to whole numbers. Padding must keep clear of those.
@@ -30,11 +30,11 @@ class PinSizeArithmetic:
         found = SizeArithmetic(ir.main(module))
         loose = list(found.loose_ops())
         left = found.left_to_xla() if loose else set()
-        for op, origin in loose:
+        for op, _ in loose:
             if op.results[0] in left:
                 ir.decline(op, "it decides a shape, or an array of whole numbers")
             elif not is_sum(op):
-                if self.float64 and origin.is_folded and ir.operation_name(op) in _ELEMENTARY and _can_widen(op):
+                if self.float64 and ir.operation_name(op) in _ELEMENTARY and _can_widen(op):
                     _widen(op)
                 _pin(op)
             elif self.float64 and _can_widen(op):
@@ -47,7 +47,14 @@ def _pin(op: ir.Op) -> None:
     with ir.before(op):
         for index, value in enumerate(list(op.operands)):
             if ir.is_inexact(value.type):
-                op.operands[index] = ops.barrier(value)
+                op.operands[index] = ops.barrier(_unfused(value))
+
+
+def _unfused(value: ir.Value) -> ir.Value:
+    """The same values. Before jaxlib 0.11.1, a barrier alone lets a product fuse with the sum that uses it."""
+    if ir.producer_named(value, "multiply") is None or str(value.type.element_type) not in ("f32", "f64"):
+        return value
+    return ops.apply("maximum", value, ops.apply("negate", ops.apply("abs", value)))
 
 
 def _can_widen(op: ir.Op) -> bool:
