@@ -114,6 +114,10 @@ def test_an_infinite_weight_makes_nan_only_where_it_does_in_jax(size, taps, chan
     kernel[0, 0, 0, 0] = np.inf
     data, wanted = exported(convolve, f"1, h, w, {channels}", str(kernel.shape)), jax.jit(convolve)(x, kernel)
     model, padded = callmodule.load(data), callmodule.load(data, weights={"arg1": kernel}, buckets="auto")
+    if "algsimp" in model._runner.engine.devices.workaround.disabled_passes:
+        # That pass is what skips the padding. Without it, the weight meets zeros as the specification says.
+        with np.errstate(all="ignore"):
+            wanted = np.einsum("nhwcij,ijco->nhwo", windows(x, taps), kernel)
     for result in (model(x, kernel), model.bind({1: kernel})(x), padded(x)):
         np.testing.assert_allclose(result, wanted, atol=1e-3)
 

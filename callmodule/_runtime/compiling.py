@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from callmodule import _ir as ir
-from callmodule._compiler import evaluating, pipeline
+from callmodule._compiler import evaluating, pipeline, workarounds
 from callmodule._compiler.passes.lift_weights import Lifted, LiftWeights
 from callmodule._core.dtypes import Array
 from callmodule._core.log import log
@@ -70,7 +70,7 @@ def _follow(recipe: ir.Module, inputs: list[Array], devices: Devices, tuning: Tu
 
 
 def executable_for(module: ir.Module, devices: Devices, what: str) -> Executable:
-    """Compile a static module as it is. `what` names it in the log."""
+    """Compile a static module with no tuning. `what` names it in the log."""
     return Executable(devices, _compile(module, devices, what, shardy=False))
 
 
@@ -91,8 +91,9 @@ def compile_for(
         bounded: tuple[int, ...] = ()
         if prepared.has_bounds:
             from callmodule._compiler.passes.foreign.expose_sizes import ExposeSizes
+            from callmodule._compiler.passes.foreign.hide_padding import HidePadding
 
-            _refuse_miscounted_windows(module)
+            HidePadding(strict=True).run(module)
             bounded = ExposeSizes().run(module)
         compiled = _compile(module, devices, what, prepared.uses_shardy, fuses_reductions)
     return compiled._replace(
@@ -100,15 +101,9 @@ def compile_for(
     )
 
 
-def _refuse_miscounted_windows(module: ir.Module) -> None:
-    for op in () if client.PADS_BOUNDED_WINDOWS else ir.walk(module, "stablehlo.reduce_window"):
-        if ir.bounds_of(op.operands[0].type) and any(ir.integers(op, "padding")):
-            why = "this jaxlib miscounts a padded window over a bounded size, as in a cumulative sum; 0.12 does not"
-            raise ir.ModuleError(why, op.location)
-
-
 def _compile(module: ir.Module, devices: Devices, what: str, shardy: bool, fuses_reductions: bool = True) -> Compiled:
     start, interface = time.perf_counter(), pipeline.interface_of(module)
+    workarounds.rewrite(module, devices.workaround.rewrites)
     try:
         loaded = devices.compile(
             module, shardy=shardy, arguments=len(interface.arguments), fuses_reductions=fuses_reductions
