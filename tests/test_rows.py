@@ -358,7 +358,10 @@ def with_shape(case):
 @pytest.mark.parametrize("name", ACCEPTED)
 def test_merged_calls_get_their_own_results(name):
     function, shape = with_shape(ACCEPTED[name])
-    model, is_stacked = model_of(function, shape, buckets="auto"), name.startswith(("own row", "time", "map", "old", "one matrix"))
+    model, is_stacked = (
+        model_of(function, shape, buckets="auto"),
+        name.startswith(("own row", "time", "map", "old", "one matrix")),
+    )
     assert bool(obstacle(model)) == is_stacked
     calls = [[normal(rows, 4, 4, seed=seed)] for seed, rows in enumerate((3, 4) if is_stacked else (1, 2, 4))]
     for (x,), results in zip(calls, merged(model, calls), strict=True):

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from callmodule import _ir as ir
-from callmodule._compiler.analysis.folding import ELEMENTWISE
 from callmodule._compiler.passes.foreign.bounded import masked, varying_axes, with_padding, with_sizes
 from callmodule._core import dtypes
 from callmodule._ir import array_ops as ops
@@ -14,7 +13,7 @@ from callmodule._ir.sized import Size, combine
 
 # XLA gets these right, or refuses them.
 _LEFT_TO_XLA = {
-    *ELEMENTWISE,
+    *ir.ELEMENTWISE,
     *("batch_norm_grad", "batch_norm_inference", "batch_norm_training", "bitcast_convert", "broadcast"),
     *("broadcast_in_dim", "case", "concatenate", "custom_call", "dot", "dot_general", "dynamic_reshape"),
     *("get_dimension_size", "if", "optimization_barrier", "pad", "return", "reverse", "set_dimension_size"),
@@ -74,7 +73,7 @@ def _linked_axes(op: ir.Op, name: str) -> list[dict[int, int]]:
     """For each size that several operands give the result, the axis of each of those operands."""
     if name == "dot_general":
         return [dict(enumerate(pair)) for pair in zip(*ir.dot_numbers(op)[:2], strict=True)]
-    if name not in (*ELEMENTWISE, "concatenate", "reduce", "sort"):
+    if name not in (*ir.ELEMENTWISE, "concatenate", "reduce", "sort"):
         return []
     arrays = [position for position, value in enumerate(op.operands) if value.type.rank]
     joined = ir.integer(op, "dimension") if name == "concatenate" else None

@@ -5,7 +5,6 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from callmodule import _ir as ir
-from callmodule._compiler.analysis.folding import ELEMENTWISE
 from callmodule._compiler.passes.foreign import quantization
 from callmodule._compiler.passes.foreign.quantization import Quantization, dequantized, quantization_of, quantized
 from callmodule._core.dtypes import DType
@@ -115,7 +114,7 @@ def _with_dtype(value: ir.Value, dtype: DType) -> ir.Type:
 
 def _in_floats(site: _Site) -> None:
     op = site.op
-    real = quantization.dequantized_apart if ir.operation_name(op) in ELEMENTWISE else dequantized
+    real = quantization.dequantized_apart if ir.operation_name(op) in ir.ELEMENTWISE else dequantized
     operands = [real(value, how) if how else value for value, how in zip(op.operands, site.operands, strict=True)]
     types = [_with_dtype(v, how.expressed) if how else v.type for v, how in zip(op.results, site.results, strict=True)]
     if op.name in ("stablehlo.uniform_quantize", "stablehlo.uniform_dequantize"):
