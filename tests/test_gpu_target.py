@@ -14,7 +14,7 @@ from weighted_layers import LAYERS, layer_and_input
 
 import callmodule
 from callmodule._api import loading
-from callmodule._compiler import cuda_tuning
+from callmodule._compiler import pipeline
 from callmodule._runtime.dispatch import ahead
 from callmodule.testing import ExportFailure, check_export
 
@@ -80,7 +80,7 @@ def test_no_call_works_on_a_weight(name):
 
 
 def test_a_kernel_would_be_transposed_in_its_own_layout(monkeypatch):
-    monkeypatch.setattr(cuda_tuning, "lift_weights", lambda module, lift, *_: lift.run(module))
+    monkeypatch.setattr(pipeline, "lifting", lambda module, target, lift: [lift])
     layer, shape, _ = layer_and_input("convolution")
     assert "transpose" in work_on_weights(compiled(exported(layer, shape, platforms=BOTH))[1])
 

@@ -8,13 +8,15 @@ import ml_dtypes
 import numpy as np
 import pass_reference
 import pytest
-from helpers import ROOT, assert_close, refused, run_in_plain_jaxlib
+from helpers import DATA, ROOT, assert_close, refused, run_in_plain_jaxlib
 from jax._src.lib import lapack
 
 import callmodule
+from callmodule._compiler import pipeline
 from callmodule._compiler.passes import catalog
 from callmodule._compiler.passes.lift_weights import LiftWeights
 from callmodule._compiler.passes.refine_shapes import RefineShapes
+from callmodule._core import signature
 from callmodule._ir import parsing
 from callmodule._xla import mlir
 
@@ -127,3 +129,21 @@ def test_lit_suite():
     )
     assert done.returncode == 0, done.stdout
     assert done.stdout.count("PASS: ") >= 25
+
+
+@pytest.mark.parametrize("case", ["jax-0.4.30-attention", "jax-0.5.3-conv", "wild-torch_mlir-mlp_dynamic"])
+def test_the_module_is_valid_between_any_two_passes_of_the_pipeline(case, monkeypatch):
+    run, seen = pipeline.run, []
+
+    def verifying(passes, module):
+        for each in passes:
+            yield each
+            parsing.verify(module)
+            seen.append(each.name)
+
+    monkeypatch.setattr(pipeline, "run", lambda passes, module: run(verifying(passes, module), module))
+    (path,) = (DATA / "cases" / case).glob("model.*")
+    model = callmodule.load(path, buckets="auto")
+    model.warmup(dict.fromkeys(signature.dimensions(model.inputs), 12))
+    order = ["validate", "inline-calls", "store-weight-layouts", "lift-weights", "channels-last", "guard-reductions"]
+    assert [name for name in dict.fromkeys(seen) if name in order] == order

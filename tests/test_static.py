@@ -10,7 +10,7 @@ from jaxlib import _hlo, _jax
 
 import callmodule
 from callmodule import _ir as ir
-from callmodule._compiler import pipeline
+from callmodule._compiler import stages
 from callmodule._formats.convert import convert
 from callmodule._ir import parsing
 from callmodule._xla import mlir
@@ -72,7 +72,7 @@ def test_the_roles_of_mains_parameters_stay_true_through_the_passes():
     model = callmodule.load(exported(function, "5", "3, 32", "32"))
     with parsing.opened(model._runner.engine.prepared.module) as module:
         assert ir.parameters(ir.main(module)) == [("input", 1), ("input", 2), ("weight", 0)]
-        pipeline.freeze(module, {("input", 1): X})
+        stages.freeze(module, {("input", 1): X})
         assert ir.parameters(ir.main(module)) == [("input", 2), ("weight", 0)]
     assert b"callmodule" not in model.specialize(format="text").module
 

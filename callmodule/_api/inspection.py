@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from callmodule import _ir as ir
-from callmodule._compiler import pipeline
+from callmodule._compiler import pipeline, stages
 from callmodule._compiler.passes.lift_weights import LiftWeights
 from callmodule._core import dtypes
 from callmodule._core.program import Origin, Prepared, Request
@@ -119,11 +119,13 @@ def _is_about_this_machine(origin: Origin, found: dict[str, Any]) -> bool:
 
 def _describe_module(artifact: Artifact, platform: str, found: dict[str, Any]) -> Prepared:
     with parsing.opened_export(export := artifact.read()) as module:
-        prepared, lifted = pipeline.prepare(module, export, platform, LiftWeights(precompute=False), may_be_padded=True)
+        prepared, lifted = stages.prepare(
+            module, export, pipeline.Target(platform, may_be_padded=True), LiftWeights(precompute=False)
+        )
         small = [op.result.type for op in ir.walk(parsing.parse(prepared.module), ir.CONSTANT) if not ir.is_splat(op)]
         sizes = [(tuple(type_.shape), dtypes.find(str(type_.element_type))) for type_ in small]
         sizes += [(array.shape, array.dtype) for array in lifted.constants]
-    masking = pipeline.masking(prepared, artifact.description)
+    masking = stages.masking(prepared, artifact.description)
     for name, obstacle in choosing.reasons(masking, masking.mixing).items():
         found["dimensions"][name] = {"rows_independent": not obstacle, "obstacle": obstacle or None}
     for name, obstacle in choosing.reasons(masking, masking.obstacles).items():

@@ -34,7 +34,7 @@ def run_checks(source: SourceLike, device: str | None, tolerance: float | None) 
         # It has a result that nothing need use, and would be removed as dead code.
         for op in ir.custom_calls(module, "check.eq"):
             op.attributes["has_side_effect"] = ir.mlir.BoolAttr.get(True)
-        pipeline.normalize(module, export.description)
+        pipeline.run(pipeline.normalizing(module, export.description), module)
         Validate().run(module)
         outside_weights.put_back(module)
         InlineCalls().run(module)

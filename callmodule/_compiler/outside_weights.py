@@ -1,14 +1,15 @@
 """Weights whose values are outside the module: a bundle's constants, and bound inputs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
 from callmodule import _ir as ir
+from callmodule._compiler import pipeline
 from callmodule._compiler.analysis.fixed import WEIGHT_ELEMENTS
 from callmodule._compiler.passes.inline_resources import InlineResources
 from callmodule._compiler.passes.lift_weights import LiftWeights
-from callmodule._core.program import Description, Export, Parameter
+from callmodule._core.program import Export, Parameter
 from callmodule._core.weights import Weight
 from callmodule._ir import parsing
 from callmodule._xla import mlir
@@ -42,13 +43,13 @@ def put_back(module: ir.Module) -> None:
                 ir.replace(op, [ir.constant(np.asarray(weight))])
 
 
-def taken_out(export: Export, normalize: Callable[[ir.Module, Description], None]) -> tuple[bytes, list[Weight]]:
+def taken_out(export: Export) -> tuple[bytes, list[Weight]]:
     """The export's module as a portable artifact with placeholders, and their weights."""
     from callmodule._compiler.passes.foreign.legalize_mhlo import LegalizeMhlo
 
     found = list(export.constants)
     with parsing.opened_export(export) as module:
-        normalize(module, export.description)
+        pipeline.run(pipeline.normalizing(module, export.description), module)
         InlineResources().run(module)
         for op in filter(LiftWeights().is_weight, ir.walk(module, ir.CONSTANT)):
             found.append(Weight.of(ir.array_of(op)))

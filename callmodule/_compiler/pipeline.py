@@ -1,15 +1,17 @@
-"""The order of the passes: once for a platform, then once for each set of shapes."""
+"""The order of the passes, for every target. The module is valid between any two, so a run can be cut anywhere.
 
-import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+Each function yields a stretch of the order, and may look at the module to skip what it does not need. Passes that
+few models need are imported where they are used, since importing them all would be a tenth of a small model's start.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from callmodule import _ir as ir
-from callmodule._compiler import outside_weights
-from callmodule._compiler.analysis import boundary, size_inputs
-from callmodule._compiler.passes import Pass
+from callmodule._compiler.passes import Native, Pass
 from callmodule._compiler.passes.bind_dimensions import BindDimensions
 from callmodule._compiler.passes.bind_platform import BindPlatform
 from callmodule._compiler.passes.drop_assertions import DropAssertions
@@ -21,217 +23,234 @@ from callmodule._compiler.passes.freeze_arguments import FreezeArguments
 from callmodule._compiler.passes.if_conversion import IfConversion
 from callmodule._compiler.passes.inline_calls import InlineCalls
 from callmodule._compiler.passes.inline_resources import InlineResources
-from callmodule._compiler.passes.isolate_assertions import IsolateAssertions
-from callmodule._compiler.passes.lift_weights import Lifted, LiftWeights
+from callmodule._compiler.passes.layouts.stored import Unmark
+from callmodule._compiler.passes.lift_weights import LiftWeights
 from callmodule._compiler.passes.pin_size_arithmetic import PinSizeArithmetic
 from callmodule._compiler.passes.refine_shapes import AssertionFailure, RefineShapes
-from callmodule._compiler.passes.refuse_unsupported import RefuseUnsupported
 from callmodule._compiler.passes.reset_boundary import ResetBoundary
 from callmodule._compiler.passes.upgrade_kernels import UpgradeKernels
 from callmodule._compiler.passes.validate import Validate
-from callmodule._core.program import (
-    HLO_FORMATS,
-    Description,
-    Export,
-    Format,
-    Interface,
-    Masking,
-    Parameter,
-    Prepared,
-    Request,
-    Tuning,
-)
-from callmodule._core.signature import ArrayType, Shape, Spec, solve
-from callmodule._ir import parsing
-from callmodule._xla import mlir
+from callmodule._core.log import log
+from callmodule._core.program import HLO_FORMATS, Description, Format, Prepared, Request, Tuning
+from callmodule._core.signature import Spec, describe, solve
 from callmodule.errors import ArgumentError
 
-_SET_SIZE = "stablehlo.set_dimension_size"
-_TUNABLE = tuple(f"stablehlo.{name}" for name in ("convolution", "dot_general", "dynamic_conv", "reduce_window"))
-"""A module with none of these has nothing for the CPU's passes."""
+_PRODUCTS = ("stablehlo.convolution", "stablehlo.dot_general", "stablehlo.dynamic_conv")
 
 
-def normalize(module: ir.Module, description: Description) -> None:
-    """Leave plain StableHLO with a `main`. JAX writes nothing else, so its exports do not pay for the imports."""
-    if description.origin.format is not Format.JAX_EXPORT:
-        from callmodule._compiler import normalizing
+class Target(NamedTuple):
+    platform: str
+    tuning: Tuning | None = None
+    """Given for one CPU or one CUDA device."""
+    cuda: int = 0
+    """The major number of a GPU's compute capability."""
+    may_be_padded: bool = False
 
-        normalizing.normalize(module, description)
+
+def run(passes: Iterable[Pass], module: ir.Module) -> dict[str, Any]:
+    """What each pass gave, by its name."""
+    results = {each.name: each.run(module) for each in passes}
+    log.debug("ran the passes: %s", ", ".join(results) or "none")
+    return results
 
 
-def bind_to_platform(module: ir.Module, description: Description, platform: str) -> None:
-    """Leave one flat `main` for `platform` that takes the kept inputs, still polymorphic and with its weights."""
-    normalize(module, description)
+# Once for a target.
+
+
+def normalizing(module: ir.Module, description: Description) -> Iterator[Pass]:
+    """To plain StableHLO with a `main`. JAX writes nothing else, and a second run changes nothing."""
+    if description.origin.format is Format.JAX_EXPORT:
+        return
+    from callmodule._compiler.passes.foreign import (
+        choose_entry,
+        drop_foreign_attributes,
+        expand_gemms,
+        hide_padding,
+        inline_globals,
+        legalize_mhlo,
+        legalize_shapes,
+        lower_quantized,
+        pad_to_bounds,
+        quantization,
+    )
+
+    if description.entry in ir.functions(module):
+        yield choose_entry.ChooseEntry(description.entry)
+    every = ir.walk(module)
+    names = {op.name for op in every}
+    types = {type_ for op in every for type_ in op.results.types} | set(ir.body(ir.main(module)).arguments.types)
+    if "ml_program.global" in names:
+        yield inline_globals.InlineGlobals()
+    if ir.mlir.Context.current.allow_unregistered_dialects:
+        yield drop_foreign_attributes.DropForeignAttributes()
+    if description.origin.format not in HLO_FORMATS and any(name.startswith("mhlo.") for name in names):
+        yield legalize_mhlo.LegalizeMhlo()
+    if any(map(quantization.is_quantized, types)):
+        yield lower_quantized.LowerQuantized()
+    if any(name.startswith(legalize_shapes.DIALECTS) for name in names):
+        yield legalize_shapes.LegalizeShapes()
+    if ir.CUSTOM_CALL in names:
+        yield expand_gemms.ExpandGemms()
+    yield pad_to_bounds.PadToBounds()
+    # Refinement would take the bound for the size of a slice or a window's result.
+    if any(map(ir.bounds_of, types)):
+        yield hide_padding.HidePadding()
+
+
+def binding(module: ir.Module, description: Description, platform: str) -> Iterator[Pass]:
+    """To one flat `main` for `platform` that takes the kept inputs, still polymorphic and with its weights."""
+    yield from normalizing(module, description)
+    yield Validate(allow_mhlo=description.origin.format in HLO_FORMATS)
     convention, main = description.convention, ir.main(module)
-    Validate(allow_mhlo=description.origin.format in HLO_FORMATS).run(module)
     sides = (ir.body(main).arguments.types[convention.leading_arguments :], ir.result_types(main))
     convention.check_tokens(*([index for index, type_ in enumerate(types) if ir.is_token(type_)] for types in sides))
-    passes: list[Pass] = [
-        *([DropAssertions(description.unchecked_functions)] if description.unchecked_functions else []),
-        InlineResources(),
-        BindPlatform(platform, convention.platforms, unchecked="platform" in convention.disabled_checks),
-        BindDimensions(convention.dim_args_spec),
-        InlineCalls(),
-        FlattenSignature(),
-        ForwardInvariants(),
-        FoldBranches(),
-        *([] if convention.enforces_assertions else [DropAssertions()]),
-        *([DropShardings()] if description.device_count == 1 else []),
-        ResetBoundary(),
-        UpgradeKernels(),
-        IfConversion(strict=True),
-    ]
-    for rewrite in passes:
-        rewrite.run(module)
-    parsing.run_native(module, "canonicalize,cse,symbol-dce")
-    boundary.check(ir.main(module), description)
-    RefuseUnsupported(description.device_count).run(module)
-    ir.set_parameters(ir.main(module), [Parameter("input", position) for position in description.signature.kept])
+    if description.unchecked_functions:
+        yield DropAssertions(description.unchecked_functions)
+    yield InlineResources()
+    yield BindPlatform(platform, convention.platforms, unchecked="platform" in convention.disabled_checks)
+    yield BindDimensions(convention.dim_args_spec)
+    yield from (InlineCalls(), FlattenSignature(), ForwardInvariants(), FoldBranches())
+    if not convention.enforces_assertions:
+        yield DropAssertions()
+    if description.device_count == 1:
+        yield DropShardings()
+    yield from (ResetBoundary(), UpgradeKernels(), IfConversion(strict=True), Native("canonicalize,cse,symbol-dce"))
 
 
-def prepare(
-    module: ir.Module,
-    export: Export,
-    platform: str,
-    lift: LiftWeights,
-    tuning: Tuning | None = None,
-    cuda: int = 0,
-    may_be_padded: bool = False,
-) -> tuple[Prepared, Lifted]:
-    """Do all that can be done without knowing the shapes. This uses up `module`, which is the export's.
+def lifting(module: ir.Module, target: Target, lift: LiftWeights) -> Iterator[Pass]:
+    """To a module whose weights are arguments, in the forms that the target's kernels read."""
+    tuning = target.tuning
+    if tuning is not None and ir.walk(module, *_PRODUCTS):
+        from callmodule._compiler.passes.cpu import mark_kernels, store_lower_precision
+        from callmodule._compiler.passes.layouts import merge_products, store_weight_layouts
 
-    With `tuning`, the weights are stored for the CPU, or for a GPU of the compute capability `cuda`. If the result
-    `is_tuned`, `cpu_tuning.rewrite_static` must follow `specialize`.
-    """
-    bind_to_platform(module, export.description, platform)
-    if export.baked:
-        outside_weights.bake(module, export.baked)
-    # The tuning passes would drop a bound from the types that they make.
-    has_bounds = export.description.origin.format is not Format.JAX_EXPORT and bool(ir.walk(module, _SET_SIZE))
-    lifted, tuned = _lift(module, lift, None if has_bounds else tuning, cuda)
-    outside_weights.put_back(module)
-    if may_be_padded and not has_bounds and ir.walk(module, "stablehlo.get_dimension_size"):
-        PinSizeArithmetic(float64=platform != "tpu").run(module)
-    kernels = sorted({ir.target(op) for op in ir.walk(module, ir.CUSTOM_CALL)} | _recipe_kernels(lifted))
-    if tuning and tuning.keeps_sources:
-        ir.name_sources(module)
-    else:
-        parsing.run_native(module, "strip-debuginfo")
-    lifted_module, shardy = mlir.bytecode(module), ir.uses_shardy(module)
-    assertions = ir.custom_calls(module, "shape_assertion")
-    messages = " ".join(ir.text(op, "error_message") for op in assertions)
-    constraints = dict.fromkeys(re.findall(r"symbolic shape constraint (.*?)\. Expected", messages, re.DOTALL))
-    deciding = size_inputs.find(ir.main(module))
-    if assertions:
-        IsolateAssertions().run(module)
-    checks = mlir.bytecode(module) if assertions else b""
-    return Prepared(
-        lifted_module, checks, tuple(kernels), tuple(constraints), deciding, shardy, *tuned, has_bounds
-    ), lifted
+        if tuning.precision or not tuning.strict_numerics:
+            yield store_weight_layouts.StoreWeightLayouts(target.cuda)
+        if not tuning.strict_numerics:
+            yield merge_products.MergeProducts(halves=target.cuda > 0)
+        if not target.cuda and not tuning.strict_numerics:
+            yield mark_kernels.MarkKernels()
+        if not target.cuda and tuning.precision:
+            yield store_lower_precision.StoreLowerPrecision(tuning.precision)
+        yield Native("cse")
+    yield lift
+    if target.cuda:
+        yield Unmark()
 
 
-def _lift(
-    module: ir.Module, lift: LiftWeights, tuning: Tuning | None, cuda: int
-) -> tuple[Lifted, tuple[bool, int, int]]:
-    """The weights, and the fields of `Prepared` that tell of the tuning."""
-    if tuning is None or not ir.walk(module, *_TUNABLE):
-        return lift.run(module), (False, 0, 0)
-    if cuda:
-        from callmodule._compiler import cuda_tuning
-
-        return cuda_tuning.lift_weights(module, lift, tuning, cuda), (False, 0, 0)
-    # Importing these passes would be a twentieth of a small model's start.
-    from callmodule._compiler import cpu_tuning
-
-    lowered, lifted = cpu_tuning.store_weights(module, tuning), lift.run(module)
-    return lifted, (True, cpu_tuning.packable_bytes(module), lowered)
+def pinning(module: ir.Module, target: Target) -> Iterator[Pass]:
+    if target.may_be_padded and ir.walk(module, "stablehlo.get_dimension_size"):
+        yield PinSizeArithmetic(float64=target.platform != "tpu")
 
 
-def _recipe_kernels(lifted: Lifted) -> set[str]:
-    return {ir.target(op) for each in lifted.recipes for op in ir.walk(parsing.parse(each.module), ir.CUSTOM_CALL)}
+# Once for a request.
 
 
-def freeze(module: ir.Module, values: Mapping[Parameter, Any]) -> None:
-    """Replace those of these parameters that main has with constants."""
-    roles = ir.parameters(ir.main(module))
-    FreezeArguments({index: values[role] for index, role in enumerate(roles) if role in values}).run(module)
+@dataclass(frozen=True)
+class _RefineForCall(RefineShapes):
+    """A failure is then the fault of the call's arguments."""
+
+    arguments: str = ""
+
+    def run(self, module: ir.Module) -> None:
+        try:
+            super().run(module)
+        except AssertionFailure as error:
+            raise ArgumentError(error.message) from None
+        except ir.ModuleError as error:
+            raise ArgumentError(f"for arguments ({self.arguments}), {error.message}") from None
 
 
-def refine(module: ir.Module, request: Request) -> None:
-    """Make a prepared module static. The inputs whose values decide shapes become constants."""
-    main = ir.main(module)
-    requested = [
-        ArrayType(request.shapes[parameter.position], ir.dtype_of(type_))
-        for parameter, type_ in zip(ir.parameters(main), ir.body(main).arguments.types, strict=True)
-        if parameter.role == "input"
-    ]
-    freeze(
-        module,
-        {Parameter("input", at): np.reshape(elements, request.shapes[at]) for at, elements in request.size_values},
+def refining(module: ir.Module, request: Request) -> Iterator[Pass]:
+    """To a static module. The inputs whose values decide shapes become constants."""
+    main, values = ir.main(module), dict(request.size_values)
+    inputs = [(index, at) for index, at in enumerate(ir.input_positions(main)) if at is not None]
+    shown = ", ".join(
+        describe(request.shapes[at], ir.dtype_of(ir.body(main).arguments[index].type)) for index, at in inputs[:8]
     )
+    if values:
+        yield FreezeArguments(
+            {index: np.reshape(values[at], request.shapes[at]) for index, at in inputs if at in values}
+        )
+    # Masking has given the inputs their room already.
+    pairs = zip(ir.input_positions(main), ir.body(main).arguments.types, strict=True)
     types = [
-        ir.tensor_type(request.shapes[parameter.position], ir.dtype_of(type_))
-        if parameter.role == "input" and not request.masked
-        else type_
-        for parameter, type_ in zip(ir.parameters(main), ir.body(main).arguments.types, strict=True)
+        old if at is None or request.masked else ir.tensor_type(request.shapes[at], ir.dtype_of(old))
+        for at, old in pairs
     ]
-    try:
-        RefineShapes(tuple(map(str, types))).run(module)
-    except AssertionFailure as error:
-        raise ArgumentError(error.message) from None
-    except ir.ModuleError as error:
-        raise ArgumentError(f"for arguments ({', '.join(map(str, requested[:8]))}), {error.message}") from None
+    yield _RefineForCall(tuple(map(str, types)), shown)
 
 
-def check_shapes(prepared: Prepared, description: Description, request: Request) -> None:
-    """Check the shapes against the module's assertions, whose messages are the better ones, and then its signature."""
-    if prepared.assertions:
-        with parsing.opened(prepared.assertions) as module:
-            refine(module, request)
-    if description.convention.checks_shapes:
-        solve(description.signature.inputs, request.shapes)
-
-
-def specialize(module: ir.Module, request: Request, specs: Sequence[Spec] = ()) -> None:
-    """Make a prepared module ready to compile. Only a masked request needs the `specs` of its `Masking`."""
+def specializing(module: ir.Module, request: Request, specs: Sequence[Spec] = ()) -> Iterator[Pass]:
+    """To a module that any compiler takes. Only a masked request needs the `specs` of its `Masking`."""
     if request.donated:
-        roles, donated = ir.parameters(ir.main(module)), [Parameter("input", at) for at in request.donated]
-        ResetBoundary(tuple(index for index, role in enumerate(roles) if role in donated)).run(module)
+        positions = ir.input_positions(ir.main(module))
+        yield ResetBoundary(tuple(index for index, at in enumerate(positions) if at in request.donated))
     if request.masked:
-        _mask(module, request, specs)
-    refine(module, request)
-    IfConversion(strict=True).run(module)
+        from callmodule._compiler.passes.mask_padding import MaskPadding
+
+        sizes = solve(specs, request.shapes, least=0)
+        buckets = {name: sizes.pop(name) for name in request.masked}
+        yield MaskPadding(tuple(f"[{','.join(map(str, spec.shape or ()))}]" for spec in specs), buckets, sizes)
+    yield from refining(module, request)
+    yield IfConversion(strict=True)
     if request.stacked:
         from callmodule._compiler.passes.map_rows import MapRows
 
-        roles = ir.parameters(ir.main(module))
-        MapRows(request.stacked, tuple(at for at, each in enumerate(roles) if each.role != "weight")).run(module)
+        roles = enumerate(ir.parameters(ir.main(module)))
+        yield MapRows(request.stacked, tuple(index for index, each in roles if each.role != "weight"))
 
 
-def _mask(module: ir.Module, request: Request, specs: Sequence[Spec]) -> None:
-    from callmodule._compiler.passes.mask_padding import MaskPadding
+def tuning_for_cpu(module: ir.Module, tuning: Tuning, pack: bool) -> Iterator[Pass]:
+    """With `pack`, XLA keeps a packed copy of the weights."""
+    from callmodule._compiler.passes.cpu import (
+        channels_last,
+        gather_windows,
+        pack_weights,
+        pad_convolutions,
+        unroll_loops,
+        unroll_windows,
+        use_lower_precision,
+    )
 
-    sizes = solve(specs, request.shapes, least=0)
-    buckets = {name: sizes.pop(name) for name in request.masked}
-    MaskPadding(tuple(f"[{','.join(map(str, spec.shape or ()))}]" for spec in specs), buckets, sizes).run(module)
+    if not tuning.strict_numerics:
+        if pack:
+            yield unroll_loops.UnrollLoops()
+        yield from (channels_last.ChannelsLast(), unroll_windows.UnrollWindows())
+        yield from (gather_windows.GatherWindows(), pad_convolutions.PadConvolutions())
+    if tuning.precision:
+        yield use_lower_precision.UseLowerPrecision()
+    yield from (Unmark(), Native("cse"))
+    if pack:
+        yield pack_weights.PackWeights(pack_weights.weight_positions(module), double_rows=not tuning.strict_numerics)
 
 
-def interface_of(module: ir.Module) -> Interface:
-    """Of a static module. If its main lists no parameters, they are all inputs."""
-    main = ir.main(module)
-    arguments = tuple(map(ir.array_type, ir.body(main).arguments.types))
-    roles = ir.parameters(main) if ir.has_parameters(main) else [Parameter("input", at) for at in range(len(arguments))]
-    return Interface(tuple(roles), arguments, tuple(map(ir.array_type, ir.result_types(main))))
+def compiling(
+    module: ir.Module, prepared: Prepared, request: Request, specs: Sequence[Spec], tuning: Tuning, pack: bool
+) -> Iterator[Pass]:
+    yield from specializing(module, request, specs)
+    if prepared.is_tuned:
+        yield from tuning_for_cpu(module, tuning, pack)
+    if prepared.has_bounds:
+        from callmodule._compiler.passes.foreign import expose_sizes, hide_padding
+
+        yield from (hide_padding.HidePadding(strict=True), expose_sizes.ExposeSizes())
 
 
-def result_shapes(prepared: Prepared, request: Request) -> tuple[Shape, ...]:
-    with parsing.opened(prepared.module) as module:
-        refine(module, request)
-        return tuple(result.shape for result in interface_of(module).results)
+def working_around(names: Collection[str]) -> Iterator[Pass]:
+    """The last before XLA, for every static module: those of these names, which keep it clear of XLA's bugs."""
+    from callmodule._compiler.passes.workarounds import (
+        clamp_nested_starts,
+        copy_shared_targets,
+        crop_first,
+        flatten_products,
+        guard_reductions,
+    )
 
-
-def masking(prepared: Prepared, description: Description, specs: Sequence[Spec] = ()) -> Masking:
-    from callmodule._compiler.analysis import shapes
-
-    with parsing.opened(prepared.module) as module:
-        return shapes.masking(module, description, prepared, specs)
+    every: list[Pass] = [
+        crop_first.CropFirst(),
+        clamp_nested_starts.ClampNestedStarts(),
+        guard_reductions.GuardReductions(),
+    ]
+    every += [flatten_products.FlattenProducts(), copy_shared_targets.CopySharedTargets()]
+    yield from (each for each in every if each.name in names)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from callmodule import _ir as ir
-from callmodule._compiler import pipeline
+from callmodule._compiler import pipeline, stages
 from callmodule._compiler.passes.lift_weights import LiftWeights
 from callmodule._core import signature
 from callmodule._core.dtypes import Array
@@ -45,16 +45,16 @@ def specialize(
         raise CallModuleError("HLO cannot carry a model for several devices; use the format artifact or text")
     with parsing.opened_export(export) as original:
         # The weights stay out while the module is refined, which would copy them several times.
-        prepared, lifted = pipeline.prepare(original, export, platform, LiftWeights(precompute=False))
+        prepared, lifted = stages.prepare(original, export, pipeline.Target(platform), LiftWeights(precompute=False))
         size_values = tuple(_size_value(at, specs[at], examples[at]) for at in prepared.size_inputs)
         request = Request(tuple(map(signature.shape_of, examples)), size_values)
-        pipeline.check_shapes(prepared, description, request)
+        stages.check_shapes(prepared, description, request)
         module = parsing.parse(prepared.module)
-        pipeline.specialize(module, request)
+        pipeline.run(pipeline.specializing(module, request), module)
         weights = {
             Parameter("weight", index): np.asarray(lifted.constants[at]) for index, at in enumerate(lifted.arguments)
         }
-        pipeline.freeze(module, weights | {Parameter("input", at): array for at, array in frozen.items()})
+        stages.freeze(module, weights | {Parameter("input", at): array for at, array in frozen.items()})
         free = {
             at: spec._replace(shape=request.shapes[at])
             for at, spec in enumerate(specs)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from callmodule._compiler import outside_weights, pipeline
+from callmodule._compiler import outside_weights
 from callmodule._core.program import Export, Request
 from callmodule._core.weights import Weight
 from callmodule._formats import readers, records
@@ -50,7 +50,7 @@ def save(runner: Runner, path: Path, compiled: dict[Request, StoredExecutable] |
     functions = []
     for export in _exports(artifact):
         with artifact.named_in_errors():
-            module, constants = outside_weights.taken_out(export, pipeline.normalize)
+            module, constants = outside_weights.taken_out(export)
         names = tuple(dict.fromkeys(each.name for each in constants))
         functions.append(Function(np.frombuffer(module, np.uint8), names, export.description))
         values += constants

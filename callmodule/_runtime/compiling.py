@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from callmodule import _ir as ir
-from callmodule._compiler import evaluating, pipeline, workarounds
+from callmodule._compiler import evaluating, pipeline, stages
 from callmodule._compiler.passes.lift_weights import Lifted, LiftWeights
 from callmodule._core.dtypes import Array
 from callmodule._core.log import log
@@ -31,11 +31,11 @@ def prepare(read: Callable[[], Export], devices: Devices, tuning: Tuning) -> tup
     start = time.perf_counter()
     with parsing.opened_export(export := read()) as module:
         export = export._replace(module=b"")
-        lift, cuda = LiftWeights(kernels=devices.can_run), devices.cuda_capability()
-        is_tuned = devices.is_one_cpu or (cuda and len(devices.all) == 1)
-        prepared, lifted = pipeline.prepare(
-            module, export, devices.platform, lift, tuning if is_tuned else None, cuda, len(devices.all) == 1
+        is_alone, cuda = len(devices.all) == 1, devices.cuda_capability()
+        target = pipeline.Target(
+            devices.platform, tuning if devices.is_one_cpu or (cuda and is_alone) else None, cuda, is_alone
         )
+        prepared, lifted = stages.prepare(module, export, target, LiftWeights(kernels=devices.can_run))
     log.debug("prepared the program for %s in %.3f s", devices.platform, time.perf_counter() - start)
     # Computing the weights may call kernels already.
     kernels.require(prepared.kernels, devices, export.description.origin)
@@ -80,21 +80,12 @@ def compile_for(
     """With `pack`, XLA keeps a packed copy of the weights."""
     start = time.perf_counter()
     with parsing.opened(prepared.module) as module:
-        pipeline.specialize(module, request, specs)
         # XLA's fusions around a reduction swallow the convolutions before it, and compute them several times.
-        fuses_reductions = not (devices.is_one_cpu and ir.walk(module, "stablehlo.convolution"))
-        if prepared.is_tuned:
-            from callmodule._compiler import cpu_tuning
-
-            cpu_tuning.rewrite_static(module, tuning, pack=pack)
-        what = f"the shapes {listed(request.shapes)}"
-        bounded: tuple[int, ...] = ()
-        if prepared.has_bounds:
-            from callmodule._compiler.passes.foreign.expose_sizes import ExposeSizes
-            from callmodule._compiler.passes.foreign.hide_padding import HidePadding
-
-            HidePadding(strict=True).run(module)
-            bounded = ExposeSizes().run(module)
+        fuses_reductions = not (
+            devices.is_one_cpu and ir.walk(module, "stablehlo.convolution", "stablehlo.dynamic_conv")
+        )
+        results = pipeline.run(pipeline.compiling(module, prepared, request, specs, tuning, pack), module)
+        what, bounded = f"the shapes {listed(request.shapes)}", results.get("expose-sizes", ())
         compiled = _compile(module, devices, what, prepared.uses_shardy, fuses_reductions)
     return compiled._replace(
         interface=compiled.interface._replace(bounded=bounded), seconds=time.perf_counter() - start
@@ -102,8 +93,8 @@ def compile_for(
 
 
 def _compile(module: ir.Module, devices: Devices, what: str, shardy: bool, fuses_reductions: bool = True) -> Compiled:
-    start, interface = time.perf_counter(), pipeline.interface_of(module)
-    workarounds.rewrite(module, devices.workaround.rewrites)
+    start, interface = time.perf_counter(), stages.interface_of(module)
+    pipeline.run(pipeline.working_around(devices.workaround.rewrites), module)
     try:
         loaded = devices.compile(
             module, shardy=shardy, arguments=len(interface.arguments), fuses_reductions=fuses_reductions

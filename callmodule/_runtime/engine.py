@@ -83,11 +83,11 @@ class Engine:
     def masking(self, empty: tuple[str, ...] = ()) -> Masking:
         """Which dimension variables can be padded, in calls where those in `empty` are 0."""
         if (masking := self._maskings.get(empty) or self.store.find_masking(empty)) is None:
-            from callmodule._compiler import pipeline
+            from callmodule._compiler import stages
 
             specs = self.masking().inputs if empty else ()
             specs = tuple(spec._replace(shape=signature.with_zeros(spec.shape or (), empty)) for spec in specs)
-            self.store.save_masking(empty, masking := pipeline.masking(self.prepared, self.description, specs))
+            self.store.save_masking(empty, masking := stages.masking(self.prepared, self.description, specs))
         self._maskings[empty] = masking
         return masking
 
@@ -108,15 +108,15 @@ class Engine:
 
     def check(self, request: Request) -> None:
         """Refuse shapes that break a constraint, in the module's own words if it has them. This compiles nothing."""
-        from callmodule._compiler import pipeline
+        from callmodule._compiler import stages
 
-        pipeline.check_shapes(self.prepared, self.description, request)
+        stages.check_shapes(self.prepared, self.description, request)
 
     def result_shapes(self, request: Request) -> tuple[Shape, ...]:
         """The shapes of the results, from refinement alone."""
-        from callmodule._compiler import pipeline
+        from callmodule._compiler import stages
 
-        return pipeline.result_shapes(self.prepared, request)
+        return stages.result_shapes(self.prepared, request)
 
     def warm_up(
         self, requests: Iterable[Request], on_error: Callable[[Request, CallModuleError], object] | None = None

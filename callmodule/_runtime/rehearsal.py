@@ -2,7 +2,7 @@
 
 import math
 
-from callmodule._compiler import pipeline
+from callmodule._compiler import pipeline, stages
 from callmodule._core import samples, signature
 from callmodule._core.dims import constraint
 from callmodule._core.program import Description, Prepared, Request, SizeValue, Tuning
@@ -22,7 +22,7 @@ def verdict(prepared: Prepared, description: Description, devices: Devices) -> t
     for size in _SIZES:
         try:
             request = _request(prepared, description, size)
-            pipeline.check_shapes(prepared, description, request)
+            stages.check_shapes(prepared, description, request)
             _rehearse(prepared, description, request, devices)
         except ArgumentError as error:
             problem = problem or str(error)
@@ -48,7 +48,7 @@ def _rehearse(prepared: Prepared, description: Description, request: Request, de
         compiling.compile_for(prepared, (), devices, request, Tuning(), pack=False)
         return
     with parsing.opened(prepared.module) as module:
-        pipeline.specialize(module, request)
+        pipeline.run(pipeline.specializing(module, request), module)
         try:
             if not prepared.uses_shardy:
                 hlo.from_stablehlo(mlir.bytecode(module))

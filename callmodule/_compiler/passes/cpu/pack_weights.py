@@ -3,6 +3,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from callmodule import _ir as ir
+from callmodule._compiler.passes.layouts import stored
 from callmodule._ir import array_ops as ops
 
 _WORTH_TWO_ROWS = 1 << 16
@@ -33,6 +34,17 @@ class PackWeights:
                 with ir.before(op):
                     _double_row(op)
         ir.set_boundary_attributes(main, "arg", attributes)
+
+
+def weight_positions(module: ir.Module) -> tuple[int, ...]:
+    return tuple(index for index, role in enumerate(ir.parameters(ir.main(module))) if role.role == "weight")
+
+
+def packable_bytes(module: ir.Module) -> int:
+    """Of a module whose weights are lifted: about how much memory their packed copies take."""
+    weights = [ir.body(ir.main(module)).arguments[index] for index in weight_positions(module)]
+    packed = [value for value in weights if products_with(value) or any(map(stored.is_mark, ir.users(value)))]
+    return sum((ir.element_count(value.type) or 0) * ir.dtype_of(value.type).itemsize for value in packed)
 
 
 def products_with(weight: ir.Value) -> list[ir.Op]:

@@ -5,7 +5,7 @@ it. So the module stays valid and keeps its meaning. A later pass finds the mark
 """
 
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import ClassVar, Literal, TypeAlias
 
 from callmodule import _ir as ir
 
@@ -40,6 +40,9 @@ def is_marked(value: ir.Value, form: Form) -> bool:
     return op is not None and ir.text(op, _MARK) == form
 
 
-def unmark(module: ir.Module) -> None:
-    for op in filter(is_mark, ir.walk(module, "stablehlo.optimization_barrier")):
-        ir.replace(op, op.operands)
+class Unmark:
+    name: ClassVar[str] = "unmark"
+
+    def run(self, module: ir.Module) -> None:
+        for op in filter(is_mark, ir.walk(module, "stablehlo.optimization_barrier")):
+            ir.replace(op, op.operands)
