@@ -14,6 +14,18 @@ from callmodule._xla import mlir
 
 S, V, B = "tensor<i32>", "tensor<6xi32>", "tensor<i1>"
 PAIR, SHORT = f"tuple<{S}, {S}>", "tensor<2xi32>"
+CHOICE = f"""
+  %none = stablehlo.constant dense<-99> : {S}
+  %lower = stablehlo.compare LT, %ka, %kb : ({S}, {S}) -> {B}
+  %tied = stablehlo.compare EQ, %ka, %kb : ({S}, {S}) -> {B}
+  %no_a = stablehlo.compare EQ, %a, %none : ({S}, {S}) -> {B}
+  %no_b = stablehlo.compare EQ, %b, %none : ({S}, {S}) -> {B}
+  %larger = stablehlo.maximum %a, %b : {S}
+  %by_key = stablehlo.select %lower, %b, %a : {B}, {S}
+  %by_value = stablehlo.or %no_a, %no_b : {B}
+  %is_plain = stablehlo.or %by_value, %tied : {B}
+  %out = stablehlo.select %is_plain, %larger, %by_key : {B}, {S}"""
+"""It picks the operand with the larger key, and -99 is its identity. So any order of a reduction gives the same."""
 
 
 class Writer:
@@ -72,15 +84,16 @@ class Writer:
             ],
         }[form]
 
-    def region(self, is_order=False):
+    def region(self, owner):
+        is_order, is_choice = owner in ("sort", "select_and_scatter"), owner.startswith("reduce")
         lines = []
         self.branch(lines, ["%a", "%b"], 2, "%out", "%a", "%b")
-        if is_order:  # Both operands go through the same function, or it would be no order.
+        if is_order or is_choice:  # Both operands go through the same function, or it would be no order.
             self.functions.append(
                 f"func.func private @key(%a: {S}, %b: {S}) -> {S} {{\n" + "\n".join([*lines, f"return %out : {S}", "}"])
             )
             lines = [f"%k{n} = func.call @key(%{n}, %{n}) : ({S}, {S}) -> {S}" for n in "ab"]
-            lines.append(f"%out = stablehlo.compare LT, %ka, %kb : ({S}, {S}) -> {B}")
+            lines.append(CHOICE if is_choice else f"%out = stablehlo.compare LT, %ka, %kb : ({S}, {S}) -> {B}")
         return "\n".join(
             [f"{{\n^bb0(%a: {S}, %b: {S}):", *lines, f"stablehlo.return %out : {B if is_order else S}", "}"]
         )
@@ -90,22 +103,22 @@ def program(owner, seed):
     writer = Writer(seed)
     plus = f"{{\n^bb0(%a: {S}, %b: {S}):\n%s = stablehlo.add %a, %b : {S}\nstablehlo.return %s : {S}\n}}"
     scatter = "#stablehlo.scatter<inserted_window_dims = [0], scatter_dims_to_operand_dims = [0], index_vector_dim = 1>"
-    window = "window_dimensions = array<i64: 1>"
+    window = "window_dimensions = array<i64: 3>, padding = dense<1> : tensor<1x2xi64>"
     operands, types, attributes = {
         "map": ("%x, %y", f"{V}, {V}", "dimensions = array<i64: 0>"),
-        "reduce": ("%column, %zero", f"tensor<6x1xi32>, {S}", "dimensions = array<i64: 1>"),
-        "reduce_window": ("%x, %zero", f"{V}, {S}", window),
+        "reduce": ("%pairs, %least", f"tensor<2x6xi32>, {S}", "dimensions = array<i64: 0>"),
+        "reduce_window": ("%x, %least", f"{V}, {S}", window),
         "scatter": ("%x, %iota, %y", f"{V}, {V}, {V}", f"scatter_dimension_numbers = {scatter}"),
         "select_and_scatter": ("%x, %short, %zero", f"{V}, tensor<5xi32>, {S}", "window_dimensions = array<i64: 2>"),
         "sort": ("%x", V, "dimension = 0 : i64, is_stable = true"),
     }[owner]
-    regions = writer.region(is_order=owner in ("sort", "select_and_scatter")) + (
-        f", {plus}" if owner == "select_and_scatter" else ""
-    )
+    regions = writer.region(owner) + (f", {plus}" if owner == "select_and_scatter" else "")
     return f"""func.func @main(%x: {V}, %y: {V}) -> {V} {{
       %zero = stablehlo.constant dense<0> : {S}
       %iota = stablehlo.iota dim = 0 : {V}
-      %column = stablehlo.reshape %x : ({V}) -> tensor<6x1xi32>
+      %least = stablehlo.constant dense<-99> : {S}
+      %both = stablehlo.concatenate %x, %y, dim = 0 : ({V}, {V}) -> tensor<12xi32>
+      %pairs = stablehlo.reshape %both : (tensor<12xi32>) -> tensor<2x6xi32>
       %short = stablehlo.slice %y [0:5] : ({V}) -> tensor<5xi32>
       %result = "stablehlo.{owner}"({operands}) ({regions}) {{{attributes}}} : ({types}) -> {V}
       return %result : {V}
@@ -127,9 +140,7 @@ def test_results_are_kept(owner, seed):
         parsing.verify(module)
         assert not ir.walk(ir.main(module), *ir.BRANCHES)
         assert interpret(module, arguments) == expected
-    compiled = callmodule.load(text)(*arguments)
-    # A random reducer has no identity, so XLA may apply it to the initial value any number of times.
-    assert compiled.tolist() == expected or (owner.startswith("reduce") and compiled.shape == (6,))
+    assert callmodule.load(text)(*arguments).tolist() == expected
 
 
 def test_an_hlo_conditional_of_tuples_in_a_map():
