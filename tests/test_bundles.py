@@ -263,9 +263,9 @@ def test_a_large_bundle_is_verified_before_its_first_call(bundle, saved, monkeyp
 
 def test_a_later_version_is_named(data, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(manifest, "VERSION", 2)
+        patch.setattr(manifest.Manifest, "version", 99)
         callmodule.load(data).save(tmp_path / "b")
-    with refused("version 2 of the format.*upgrade callmodule"):
+    with refused("version 99 of the format.*upgrade callmodule"):
         callmodule.load(tmp_path / "b")
 
 

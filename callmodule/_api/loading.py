@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from callmodule._api.model import Model, runner_of
+from callmodule._core import named_inputs
 from callmodule._core.convention import CHECKS, Convention, known_checks, platform_names
 from callmodule._core.program import PRECISIONS, Cluster, ReadOptions, Tuning
 from callmodule._core.weights import Weight
@@ -39,6 +40,7 @@ def load(
     dim_args_spec: Sequence[str | int] | None = None,
     disabled_checks: Sequence[str] = (),
     signature: str | None = None,
+    inputs: Mapping[str, str | Sequence[int | str | None]] | None = None,
     device: str | None = None,
     buckets: str | Mapping[str, Sequence[int] | str] | None = None,
     cluster: Cluster | None = None,
@@ -56,6 +58,8 @@ def load(
             An entry of `dim_args_spec` is "argument.axis" or the dimension's value.
         disabled_checks: any of "platform" and "shape_assertions".
         signature: which function to run, of a SavedModel, a torch_xla folder or an MLIR module.
+        inputs: a name and a shape for each input, in order, such as `{"ids": "b, s", "mask": "b, s"}`. It is for a
+            module that has only `arg0` and `?`. Calls may then use the names, and are checked against the shapes.
         device: "cpu", "cuda", "cuda:1", "rocm" or "tpu". By default, the best one that the model lists.
         buckets: "auto", or sizes such as `{"b": [1, 8, 64]}`, that calls are padded up to, to save compiles.
             The padding is masked, so the results stay the same.
@@ -68,7 +72,7 @@ def load(
         weights: a .safetensors or .npz file, a folder of shards with its index, or a mapping. The inputs that it
             names become weights of the model, and callers no longer pass them.
     """
-    options = read_options(platforms, version, dim_args_spec, disabled_checks, signature)
+    options = read_options(platforms, version, dim_args_spec, disabled_checks, signature, inputs)
     if not isinstance(max_executables, int) or max_executables < 1:
         raise CallModuleError(f"max_executables must be 1 or more, not {max_executables!r}")
     tuning = tuning_options(precision, strict_numerics)
@@ -187,6 +191,7 @@ def read_options(
     dim_args_spec: Sequence[str | int] | None = None,
     disabled_checks: Sequence[str] = (),
     signature: str | None = None,
+    inputs: object = None,
 ) -> ReadOptions:
     try:
         return ReadOptions(
@@ -195,6 +200,7 @@ def read_options(
             tuple(e if isinstance(e, str) else operator.index(e) for e in _items(dim_args_spec or ())) or None,
             _checks(list(_items(disabled_checks))),
             signature=None if signature is None else str(signature),
+            inputs=None if inputs is None else named_inputs.parse(inputs),
         )
     except (TypeError, AttributeError) as error:
         raise CallModuleError(

@@ -39,7 +39,9 @@ _TOLERANCES = {"bfloat16": 0.1, "int8": 0.25}
 @options.strict_numerics
 @options.reading
 @click.option(
-    "--plain-b", is_flag=True, help="Apply the six options above and --weights to A alone, as when B is a rewrite of A."
+    "--plain-b",
+    is_flag=True,
+    help="Apply the seven options above and --weights to A alone, as when B is a rewrite of A.",
 )
 @options.as_json
 def command(first: Path, second: str | None, words: tuple[str, ...], read: dict[str, Any], **flags: Any) -> None:

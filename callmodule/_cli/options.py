@@ -56,6 +56,16 @@ def _bounds(text: str) -> tuple[float, float]:
     return low, high
 
 
+def _named_shapes(context: click.Context, parameter: click.Parameter, given: Sequence[str]) -> dict[str, str] | None:
+    found: dict[str, str] = {}
+    for entry in given:
+        name, _, shape = map(str.strip, entry.rpartition(":"))
+        if not name or name in found:
+            raise click.BadParameter(f"expected 'NAME: SHAPE', once for each name; got {entry!r}")
+        found[name] = shape
+    return found or None
+
+
 dims = click.option(
     "--dim",
     "sizes",
@@ -84,6 +94,14 @@ _READING = (
         help="Skip this check.",
     ),
     click.option("--signature", help="Which function of a SavedModel, a torch_xla folder or a module."),
+    click.option(
+        "--input",
+        "inputs",
+        multiple=True,
+        metavar="'ids: b, s'",
+        callback=_named_shapes,
+        help="The name and shape of an input that has only argN and '?'. Repeat it for each, in order.",
+    ),
 )
 
 
@@ -92,7 +110,7 @@ def reading(command: Command) -> Command:
 
     @functools.wraps(command)
     def wrapper(*, platforms: str | None, dim_args_spec: str | None, **others: Any) -> Any:
-        read = {name: others.pop(name) for name in ("version", "disabled_checks", "signature")}
+        read = {name: others.pop(name) for name in ("version", "disabled_checks", "signature", "inputs")}
         if platforms is not None:
             read["platforms"] = [name.strip() for name in platforms.split(",")]
         if dim_args_spec:

@@ -87,6 +87,8 @@ def bind_to_platform(module: ir.Module, description: Description, platform: str)
     boundary.check(ir.main(module), description)
     RefuseUnsupported(description.device_count).run(module)
     ir.set_parameters(ir.main(module), [Parameter("input", position) for position in description.signature.kept])
+    if description.signature.has_named_sizes:
+        ir.mark_named_sizes(ir.main(module))
 
 
 def prepare(
@@ -189,7 +191,7 @@ def check_shapes(prepared: Prepared, description: Description, request: Request)
         with parsing.opened(prepared.assertions) as module:
             refine(module, request)
     if description.convention.checks_shapes:
-        solve(description.signature.inputs, request.shapes)
+        solve(description.signature.inputs, request.shapes, least=0 if description.signature.has_named_sizes else 1)
 
 
 def specialize(module: ir.Module, request: Request, specs: Sequence[Spec] = ()) -> None:

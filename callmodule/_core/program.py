@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from enum import StrEnum
 from typing import Any, Literal, NamedTuple
 
+from callmodule._core import named_inputs
 from callmodule._core.convention import Convention, known_checks
 from callmodule._core.signature import ArrayType, Shape, Signature, Spec
 from callmodule._core.sizes import Constraint, Size
@@ -82,6 +83,13 @@ class ReadOptions(NamedTuple):
     signature: str | None = None
     gradient_order: int = 0
     """0 for the function, 1 for its VJP, and so on."""
+    inputs: named_inputs.NamedInputs | None = None
+
+    def named(self, description: Description) -> Description:
+        """With the names of `inputs`, which are for the function and not for its gradients."""
+        if self.inputs is None or self.gradient_order:
+            return description
+        return description._replace(signature=named_inputs.applied(self.inputs, description.signature))
 
     def applied_to(self, convention: Convention) -> Convention:
         """An artifact's own convention, which these must agree with."""

@@ -22,15 +22,18 @@ def describe(shape: Sequence[Dim] | None, dtype: DType) -> str:
 
 
 def parse_shape(text: str) -> tuple[Dim, ...]:
-    """From text such as `[b,max(h,2)]`."""
+    """From text such as `[b,max(h,2)]`, `(b,)` or `b, ?`. As in JAX, `_` is a size with no name too."""
     sizes, depth = [""], 0
-    for character in text.strip().removeprefix("[").removesuffix("]"):
+    bare = re.sub(r"^\(([^()]*)\)$", r"\1", text.strip()).removeprefix("[").removesuffix("]")
+    for character in bare.strip().removesuffix(","):
         depth += (character == "(") - (character == ")")
         if character == "," and not depth:
             sizes.append("")
         else:
             sizes[-1] += character
-    return () if sizes == [""] else tuple(map(dims.read, sizes))
+    if sizes == [""]:
+        return ()
+    return tuple(dims.UNKNOWN if size.strip() in (dims.UNKNOWN, "_") else dims.read(size) for size in sizes)
 
 
 class ArrayType(NamedTuple):
@@ -88,6 +91,10 @@ class Signature(NamedTuple):
     """The position of each input that was exported as a typed random key, with its dtype in JAX, such as `key<fry>`."""
     defaults: tuple[tuple[str, Array], ...] = ()
     """The value of each keyword argument that a caller may leave out."""
+    is_named: bool = False
+    """Whether a user gave `inputs`. A call may then pass each flat input by position or by its name."""
+    has_named_sizes: bool = False
+    """Whether some of the variables are that user's. Unlike JAX's, they may be 0."""
 
     @classmethod
     def from_types(
@@ -172,7 +179,7 @@ def with_zeros(shape: Sequence[Dim], names: Collection[str]) -> tuple[Dim, ...]:
     return tuple(map(dims.read, zeroed))
 
 
-def solve(specs: Sequence[Spec], shapes: Sequence[Shape], least: int = 1) -> dict[str, int]:
+def solve(specs: Sequence[Spec], shapes: Sequence[Shape], least: int = 0) -> dict[str, int]:
     """The values that `shapes` give the dimension variables. Shapes that contradict each other are refused."""
     return dims.solve(
         [

@@ -7,26 +7,23 @@ import re
 import stat
 import weakref
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, TypeAlias
+from typing import IO, TypeAlias
 
 import xxhash
 
 from callmodule._formats import layouts
+from callmodule._formats.bundles.manifest import MARK
+from callmodule._formats.bundles.reading import Bundle
 from callmodule.errors import CallModuleError
-
-if TYPE_CHECKING:
-    from callmodule._formats.bundles.reading import Bundle
 
 Content: TypeAlias = bytes | mmap.mmap
 SourceLike: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
 
-BUNDLE_MARK = "callmodule-bundle"
-"""The name of a bundle's first member."""
 _KEEP_IN_MEMORY = 1 << 20
 
 
 def is_bundle(head: Content) -> bool:
-    return head[:4] == b"PK\x03\x04" and head[30 : 30 + len(BUNDLE_MARK)] == BUNDLE_MARK.encode()
+    return head[:4] == b"PK\x03\x04" and head[30 : 30 + len(MARK)] == MARK.encode()
 
 
 class _File:
@@ -43,9 +40,7 @@ class _File:
                 weakref.finalize(self, os.close, self._descriptor)
         self.bundle: Bundle | None = None
         if is_bundle(self._map()):
-            from callmodule._formats.bundles import reading
-
-            self.bundle, self._data = reading.Bundle(self._data or self._descriptor, name), b""
+            self.bundle, self._data = Bundle(self._data or self._descriptor, name), b""
         self.digest = self.bundle.file.seal if self.bundle else xxhash.xxh3_128_hexdigest(self._map())
         self.is_archive = not self.bundle and bool(
             re.match(rb"PK\x03\x04|\x1f\x8b\x08|.{257}ustar(\0|  \0)", self._map(), re.DOTALL)

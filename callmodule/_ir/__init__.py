@@ -107,7 +107,15 @@ from callmodule._ir.operations import (
     walk,
 )
 from callmodule._ir.placeholders import PLACEHOLDER, placeholder, provide, weight_of
-from callmodule._ir.roles import forget_parameters, has_parameters, input_positions, parameters, set_parameters
+from callmodule._ir.roles import (
+    forget_parameters,
+    has_named_sizes,
+    has_parameters,
+    input_positions,
+    mark_named_sizes,
+    parameters,
+    set_parameters,
+)
 from callmodule._ir.types import (
     INDEX_TYPES,
     admits,

@@ -10,6 +10,7 @@ from callmodule._ir.handles import Op
 from callmodule._xla.mlir import ir as mlir
 
 _ATTRIBUTE = "callmodule.parameters"
+_NAMED_SIZES = "callmodule.named_sizes"
 
 
 def has_parameters(function: Op) -> bool:
@@ -27,7 +28,17 @@ def set_parameters(function: Op, roles: Iterable[Parameter]) -> None:
 
 def forget_parameters(function: Op) -> None:
     """For a module that leaves callmodule."""
-    del function.attributes[_ATTRIBUTE]
+    for name in (name for name in (_ATTRIBUTE, _NAMED_SIZES) if name in function.attributes):
+        del function.attributes[name]
+
+
+def mark_named_sizes(function: Op) -> None:
+    """Record that the inputs' variables are a user's names for what the producer left as `?`."""
+    function.attributes[_NAMED_SIZES] = mlir.UnitAttr.get()
+
+
+def has_named_sizes(function: Op) -> bool:
+    return _NAMED_SIZES in function.attributes
 
 
 def input_positions(function: Op) -> list[int | None]:

@@ -71,6 +71,14 @@ class Runner:
         return results[0] if self._returns_leaf else self.signature.out_tree.build(iter(results))
 
     def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        if self.signature.is_named:
+            keywords = [spec.name for spec in self.inputs]
+            given = dict(zip(keywords, args, strict=False)) | kwargs
+            if len(given) == len(args) + len(kwargs) and (given := self.defaults | given).keys() == set(keywords):
+                return [given[name] for name in keywords]
+            if self._is_flat:
+                got = f"{len(args)} by position, and the keywords: {listed(kwargs)}"
+                raise ArgumentError(f"the model takes each of these once: {listed(keywords)}. It got {got}")
         if left_out := {name: value for name, value in self.defaults.items() if name not in kwargs}:
             required = [spec.name for spec in self.inputs if spec.name not in self.defaults]
             if len(args) == 1 and not kwargs and len(required or self.inputs) == 1:

@@ -61,6 +61,7 @@ class Analysis:
         self._limits: dict[ir.Value, frozenset[Size]] = {}
         """For the elements of a value to be right, these are all at least 0."""
         self._formulas = formulas.Formulas()
+        self._has_named_sizes = ir.has_named_sizes(main)
         if None in inputs:
             raise Unfollowed("an input has no fixed rank")
         given = [tuple(dims.parse(str(dim)) for dim in shape or ()) for shape in inputs]
@@ -172,13 +173,13 @@ class Analysis:
         return True
 
     def _formula(self, op: ir.Op, name: str, operands: Sequence[Size]) -> Size | None:
-        """PyTorch's producers guard each use of an unnamed size, which would make a formula too long.
+        """PyTorch's producers guard each use of a size that they leave as `?`, which would make a formula too long.
 
         So those are followed for the calls in which they are at least 1, and equal wherever they are broadcast.
         """
         names = {each for size in operands for each in size.variables}
         is_guard = name in ("compare", "maximum", "minimum") and all(map(formulas.is_known, operands))
-        if is_guard and names and all(map(signature.is_made_up, names)):
+        if is_guard and names and (self._has_named_sizes or all(map(signature.is_made_up, names))):
             usual = Spans(dict.fromkeys(names, Span(1, formulas.MOST_USUAL)))
             if (decided := formulas.decided(op, name, operands, usual.of(operands[0] - operands[1]))) is not None:
                 for each in map(variable, names):

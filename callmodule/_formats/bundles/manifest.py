@@ -6,7 +6,10 @@ from typing import NamedTuple
 from callmodule._core.dtypes import Array
 from callmodule._core.program import Description, Request, Tuning
 
-VERSION = 1
+VERSION = 2
+"""The newest that this release reads."""
+MARK = "callmodule-bundle"
+"""The name of the first member."""
 MEMBER = "manifest.json"
 
 
@@ -47,6 +50,11 @@ class Manifest(NamedTuple):
     """The values that 0.1.0 padded with on a user's word. They are reported, and not used."""
     tuning: Tuning
     signature: str | None
+
+    @property
+    def version(self) -> int:
+        """The oldest that can hold it, so that older releases still read what they can."""
+        return 2 if self.functions[0].description.signature.is_named else 1
 
     @property
     def weights(self) -> list[str]:

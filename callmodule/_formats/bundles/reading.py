@@ -15,8 +15,7 @@ from callmodule._formats import records
 from callmodule._formats.bundles import manifest
 from callmodule._formats.bundles.manifest import Function, Manifest
 from callmodule._formats.sealed import SealedFile
-from callmodule._formats.source import BUNDLE_MARK
-from callmodule.errors import CallModuleError, about_file
+from callmodule.errors import CallModuleError, about_file, listed
 
 _VERIFIED_AT_ONCE = 32 << 20
 """A larger bundle's weights are verified while its first executable loads."""
@@ -29,7 +28,7 @@ class Bundle:
         self.file = SealedFile(origin, name)
         try:
             self._members = dict(_members(self.file.data))
-            head = json.loads(self._members[BUNDLE_MARK].tobytes())
+            head = json.loads(self._members[manifest.MARK].tobytes())
             self.version: int = head["version"]
             if self.version > manifest.VERSION:
                 why = f"has version {self.version} of the format, and this release reads up to {manifest.VERSION}"
@@ -75,6 +74,11 @@ class Bundle:
 
     def description(self, options: ReadOptions) -> Description:
         description = self._function(options).description
+        if options.named(description).signature.inputs != description.signature.inputs:
+            raise CallModuleError(
+                f"a bundle keeps the inputs that it was saved with: {listed(description.signature.inputs)}. "
+                "Leave the option out, or compile the export with it"
+            )
         return description._replace(convention=options.applied_to(description.convention))
 
     def export(self, options: ReadOptions) -> Export:

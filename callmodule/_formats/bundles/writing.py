@@ -15,7 +15,6 @@ from callmodule._core.weights import Weight
 from callmodule._formats import records, sealed
 from callmodule._formats.bundles import manifest
 from callmodule._formats.bundles.manifest import Manifest
-from callmodule._formats.source import BUNDLE_MARK
 from callmodule._xla.client import ALIGNMENT
 from callmodule.errors import CallModuleError
 
@@ -43,7 +42,8 @@ def _members(content: Manifest, values: Mapping[str, Weight]) -> Iterator[tuple[
     data = [b"".join(weights.pieces(blob)) for blob in blobs]
     digests = list(map(xxhash.xxh3_128_hexdigest, data))
     text = json.dumps({"data": digests, "bundle": encoded}, separators=(",", ":")).encode()
-    yield BUNDLE_MARK, [json.dumps({"version": manifest.VERSION, "manifest": xxhash.xxh3_128_hexdigest(text)}).encode()]
+    head = {"version": content.version, "manifest": xxhash.xxh3_128_hexdigest(text)}
+    yield manifest.MARK, [json.dumps(head).encode()]
     yield manifest.MEMBER, [text]
     for digest, blob in dict(zip(digests, data, strict=True)).items():
         yield f"data/{digest}", [blob]

@@ -42,7 +42,7 @@ def read(source: Source, options: ReadOptions) -> Export:
         len(signature.inputs),
         len(signature.outputs),
     )
-    return export
+    return export._replace(description=options.named(export.description))
 
 
 def _read_file(content: Content, options: ReadOptions) -> Export:

@@ -47,6 +47,11 @@ _LOADING: dict[str, _Rule] = {
     "precision": (_is_text, "a string"),
     "strict_numerics": (lambda value: type(value) is bool, "true or false"),
     "platforms": _TEXTS,
+    # A dotted name must be quoted here, since a table inside the table would lose the order.
+    "inputs": (
+        lambda value: type(value) is dict and all(type(shape) in (str, list) for shape in value.values()),
+        'a table such as {ids = "b, s", "cache.keys" = "b, n, 64"}',
+    ),
 }
 _RULES: dict[str, _Rule] = _LOADING | {
     "format": (lambda value: value == _FORMAT, f"{_FORMAT}; a later format needs a later callmodule"),
