@@ -114,7 +114,7 @@ def test_a_models_own_names_and_sizes_stay():
 
 
 def test_a_saved_model_gains_sizes():
-    folder = DATA / "cases" / "wild-orbax-slice"
+    folder = DATA / "cases" / "tf-2.14.1-jax-0.4.13-consts"
     case = json.loads((folder / "case.json").read_text())
     path, call = folder / case["artifact"], case["calls"][0]
     (own,) = callmodule.load(path).inputs
@@ -192,7 +192,7 @@ def test_a_named_size_may_be_0():
             attended, cache = model.bind({"past": past})(x) if b == 4 else model(x, past=past)
         assert_close(attended, exact(x, past)[0])
         np.testing.assert_array_equal(cache, x)
-    assert model.stats.compiles == 2
+    assert model.stats.compiles == 1
 
 
 def test_a_bundle_keeps_them(tmp_path):
@@ -206,10 +206,8 @@ def test_a_bundle_keeps_them(tmp_path):
             callmodule.load(bundle, inputs=inputs)
     report = json.loads(command("inspect", bundle, "--json"))
     assert report["dimensions"]["b"]["rows_independent"]
-    assert (report["bundle"]["version"], report["bundle"]["targets"][0]["executables"][0]["sizes"]) == (
-        2,
-        {"b": 3, "s": 5},
-    )
+    assert report["bundle"]["version"] == 2
+    assert report["bundle"]["targets"][0]["executables"][0]["sizes"] == {"b": 3, "s": 5}
 
 
 def test_a_bundle_with_no_names_stays_as_it_is(tmp_path):
