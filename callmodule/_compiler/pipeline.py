@@ -189,7 +189,7 @@ def specializing(module: ir.Module, request: Request, specs: Sequence[Spec] = ()
     if request.masked:
         from callmodule._compiler.passes.mask_padding import MaskPadding
 
-        sizes = solve(specs, request.shapes, least=0)
+        sizes = solve(specs, request.shapes)
         buckets = {name: sizes.pop(name) for name in request.masked}
         yield MaskPadding(tuple(f"[{','.join(map(str, spec.shape or ()))}]" for spec in specs), buckets, sizes)
     yield from refining(module, request)

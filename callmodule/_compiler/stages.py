@@ -29,6 +29,8 @@ def prepare(module: ir.Module, export: Export, target: Target, lift: LiftWeights
     boundary.check(ir.main(module), description)
     RefuseUnsupported(description.device_count).run(module)
     ir.set_parameters(ir.main(module), [Parameter("input", position) for position in description.signature.kept])
+    if description.signature.has_named_sizes:
+        ir.mark_named_sizes(ir.main(module))
     if export.baked:
         outside_weights.bake(module, export.baked)
     has_bounds = description.origin.format is not Format.JAX_EXPORT and bool(
@@ -83,7 +85,7 @@ def check_shapes(prepared: Prepared, description: Description, request: Request)
         with parsing.opened(prepared.assertions) as module:
             pipeline.run(pipeline.refining(module, request), module)
     if description.convention.checks_shapes:
-        solve(description.signature.inputs, request.shapes)
+        solve(description.signature.inputs, request.shapes, least=0 if description.signature.has_named_sizes else 1)
 
 
 def interface_of(module: ir.Module) -> Interface:

@@ -82,7 +82,7 @@ class Planner:
     def sizes_of(self, request: Request) -> dict[str, int]:
         """The value of each variable. It is empty if the shapes contradict each other."""
         try:
-            return signature.solve(self._specs, request.shapes, least=0)
+            return signature.solve(self._specs, request.shapes)
         except ArgumentError:
             return {}
 

@@ -14,7 +14,7 @@ from callmodule._runtime.dispatch.merging import Merger
 from callmodule._runtime.runner import Runner
 from callmodule._server.messages import Load
 from callmodule._server.settings import ModelSettings
-from callmodule.errors import NO_VOUCH, CallModuleError, listed
+from callmodule.errors import NO_VOUCH, ArgumentError, CallModuleError, listed
 
 
 def load(asked: Load) -> Runner:
@@ -70,7 +70,11 @@ def warm_up(runner: Runner, merger: Merger, asked: Load) -> None:
     wanted = [space.nearest(sizes) | sizes for sizes in named if sizes]
     if shipped and not wanted and buckets.keys().isdisjoint(settings.buckets):
         return
-    runner.warm_up(wanted + list(map(space.nearest, explicit)), {})
+    if wanted:
+        runner.warm_up(wanted, {})
+    # The smallest shapes are a guess, which matters only if nothing else has shown that the model runs.
+    with contextlib.suppress(*[ArgumentError] * bool(wanted)):
+        runner.warm_up(list(map(space.nearest, explicit)), {})
     merger.warm_up([request for request, _ in engine.memory.items()])
     # A restart only loads the shapes in use. A new version compiles them, and they need not fit it.
     for built in asked.in_use:
