@@ -232,6 +232,7 @@ def test_masks_and_high_precisions_stay_in_float32(precision):
     matrices, x = [weight(33, 19, seed=seed) for seed in range(len(masks))], abs(normal(3, 33))
     for matrix, mask in zip(matrices, masks, strict=True):
         matrix[4, 2] = mask
+    matrices.append(np.where(np.eye(33, 19), weight(33, 19), np.float32(-9984)))
 
     def function(x):
         computed = jnp.where(jnp.tri(33, 19, dtype=bool), weight(33, 19), -1e9)
@@ -244,6 +245,7 @@ def test_masks_and_high_precisions_stay_in_float32(precision):
         assert 1e-4 < np.abs(lowered - rough).max() < 0.05
         for result, expected in zip(results, wanted, strict=True):
             assert_close(result, expected, 1e-5)
+        assert hlo(model).count(PRECISIONS[precision] + "33,19]") == 0
 
 
 TABLE = weight(17, 17)

@@ -89,3 +89,9 @@ def test_a_namedtuple_with_a_field_in_another_place_is_refused():
     model = callmodule.load(exported(lambda span: span.high - span.low, Span(ONE, ONE)))
     with refused("has the fields high, other"):
         model(collections.namedtuple("Other", "high other")(TEN, ONE))
+
+
+def test_an_object_whose_static_strings_differ_is_refused():
+    model = callmodule.load(exported(lambda it: it.w - it.b, Layer(ONE, ONE, "price", "cost")))
+    with refused("has the static data cost, price, but the export has price, cost"):
+        model(Layer(ONE, TEN, "cost", "price"))

@@ -145,3 +145,13 @@ def test_a_sum_over_a_weight_is_as_exact_as_xlas():
     years = np.random.default_rng(0).integers(2015, 2025, (200_000, 4)).astype(np.float32)
     model = model_of(lambda years, x: x + years.sum(0) / 200_000, "200000, 4", "4", weights={"arg0": years})
     np.testing.assert_allclose(model(np.zeros(4)), years.mean(0, np.float64), rtol=3e-7)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+def test_a_depthwise_convolution_keeps_its_channels_apart_in_64_bits(dtype):
+    x, kernel = whole(1, 5, 5, 3).astype(dtype), whole(3, 3, 1, 6).astype(dtype)
+    with jax.enable_x64():
+        model = model_of(lambda x: convolve(x, kernel, 3), ("1, 5, 5, 3", dtype))
+    wanted = np.einsum("nhwcij,ijc->nhwc", windows(x.repeat(2, -1), 3), kernel[:, :, 0])
+    x[0, 2, 2, 0] = np.nan
+    np.testing.assert_array_equal(model(x)[..., 2:], wanted[..., 2:])

@@ -57,6 +57,7 @@ CASES = {
     "clamp-nested-starts": (None, [W.ravel(), np.int32(7)], [[4]]),
     "copy-shared-targets": (*[[X[None], N]] * 2, [[1, 1]]),
     "flatten-products": (*[[W[None], W]] * 2, [[W @ W]]),
+    "pair-channels": (*[[np.float64([[X]]), np.float64([[Y]])]] * 2, [[[X * Y]]]),
     "guard-reductions": (None, [ROW, np.float32(10)], [[138]]),
     "expose-checks": (None, [], [-X, -X]),
     "refuse-unsupported": ([X], [X], [X]),

@@ -26,7 +26,7 @@ def scalars(x):
         *(jnp.ceil(x.size / 7).astype(int), n / 7, n * 0.1 * 3, n * 0.1 + 0.9, (n + 1e8) - 1e8, 7 / n / 3, n % 0.7),
         *(jnp.sqrt(n), lax.rsqrt(n), n**-0.5, jnp.log(n), jnp.ceil(jnp.log2(n)), jnp.exp(-n / 9), jnp.tanh(n / 50)),
         *(jnp.sin(n), n**3 / 11, narrow / 7, (size(x, int) * 101).astype(jnp.bfloat16).astype(np.float32)),
-        jnp.float32([1, 7, 49]) / n * 7,
+        *(jnp.float32([1, 7, 49]) / n * 7, lax.erf(n / 70), np.arange(300, dtype=np.float32) / n),
         lax.cond(x[0] > 0, lambda: n / 7, lambda: n / 3),
         lax.fori_loop(0, 5, lambda step, total: total + step / n, np.float32(0)),
     ]
@@ -81,6 +81,7 @@ def test_a_linear_resize_is_padded():
     [
         lambda x: jax.image.resize(jnp.repeat(x, 2) + jnp.arange(2 * x.size), x.shape, "nearest"),
         lambda x: (places(x) * 7 / size(x)).astype(int),
+        lambda x: jnp.floor(np.arange(300, dtype=np.float32) / size(x)),
         lambda x: (places(x) / 10).cumsum(),
         lambda x: (1 + places(x) / 1000).prod(),
     ],

@@ -8,10 +8,19 @@ from callmodule._compiler.passes.workarounds.copy_shared_targets import CopyShar
 from callmodule._compiler.passes.workarounds.crop_first import CropFirst
 from callmodule._compiler.passes.workarounds.flatten_products import FlattenProducts
 from callmodule._compiler.passes.workarounds.guard_reductions import GuardReductions
+from callmodule._compiler.passes.workarounds.pair_channels import PairChannels
 
 
 def rewrite(module: ir.Module, names: Collection[str]) -> None:
     """Run the passes with these names on a static module."""
-    for each in (CropFirst(), ClampNestedStarts(), GuardReductions(), FlattenProducts(), CopySharedTargets()):
+    every = (
+        CropFirst(),
+        PairChannels(),
+        ClampNestedStarts(),
+        GuardReductions(),
+        FlattenProducts(),
+        CopySharedTargets(),
+    )
+    for each in every:
         if each.name in names:
             each.run(module)

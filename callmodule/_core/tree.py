@@ -86,13 +86,33 @@ class Tree(NamedTuple):
             return [getattr(value, key) for key in self.keys]
         if self.kind in ("custom", "namedtuple"):
             self._refuse_other_order(getattr(value, "_fields", ()), place)
-            value = _registered_children(value)
+            value = self._registered_children(value, place)
         if is_dict or not isinstance(value, tuple | list):
             expected = f"dict with the keys: {listed(self.keys)}" if is_dict else f"tuple of {len(self.children)} items"
             raise ArgumentError(f"{place} must be a {expected}; it is a {type(value).__name__}")
         if len(value) != len(self.children):
             raise ArgumentError(f"{place} must have {len(self.children)} items, but has {len(value)}")
         return value
+
+    def _registered_children(self, value: Any, place: str) -> Any:
+        """The children of a custom node. Only a process that already uses jax can know their order."""
+        # jax would take a dict's values in the order of its keys, which need not be the node's.
+        if "jax" not in sys.modules or type(value) in (
+            tuple,
+            list,
+            dict,
+            collections.OrderedDict,
+            collections.defaultdict,
+        ):
+            return value
+        children, tree = sys.modules["jax"].tree_util.tree_flatten(value, is_leaf=lambda node: node is not value)
+        if len(children) == 1 and children[0] is value:
+            return value
+        static, stored = tree.node_data()[1], self.keys or self.possible_fields
+        # Such strings may say which child is which.
+        if stored and isinstance(static, tuple | list) and set(map(type, static)) == {str} and tuple(static) != stored:
+            raise ArgumentError(f"{place} has the static data {listed(static)}, but the export has {listed(stored)}")
+        return children
 
     def _refuse_other_order(self, fields: Sequence[str], place: str) -> None:
         """A namedtuple that is taken by position must not have a field where the export may have another."""
@@ -121,12 +141,3 @@ def _namedtuple(class_name: str, fields: tuple[str, ...]) -> Any:
     made: Any = collections.namedtuple("Node", fields, rename=True)  # type: ignore[misc]
     made.__name__ = made.__qualname__ = class_name.rpartition(".")[2].replace("\0", "") or "Node"
     return made
-
-
-def _registered_children(value: Any) -> Any:
-    """The children of a custom node. Only a process that already uses jax can know their order."""
-    # jax would take a dict's values in the order of its keys, which need not be the node's.
-    if "jax" not in sys.modules or type(value) in (tuple, list, dict, collections.OrderedDict, collections.defaultdict):
-        return value
-    children, _ = sys.modules["jax"].tree_util.tree_flatten(value, is_leaf=lambda node: node is not value)
-    return value if len(children) == 1 and children[0] is value else children

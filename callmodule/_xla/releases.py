@@ -57,6 +57,8 @@ _BUGS = (
     # A long reduction counts its initial value once for each block, and applies its body to the blocks' results.
     # Disabling tree_reduction_rewriter cures that, but then every long sum is taken in order and loses its digits.
     _Bug(None, Workaround(rewrites=("guard-reductions",))),
+    # A depthwise convolution in 64-bit floats spreads a NaN to the other channels.
+    _Bug(None, Workaround(rewrites=("pair-channels",))),
 )
 
 

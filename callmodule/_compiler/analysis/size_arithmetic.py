@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from callmodule import _ir as ir
+from callmodule._compiler.analysis.fixed import WEIGHT_ELEMENTS
 from callmodule._compiler.analysis.folding import ELEMENTWISE
 from callmodule._core import dims
 
@@ -42,7 +43,8 @@ class SizeArithmetic:
     def __init__(self, main: ir.Op) -> None:
         self._main, flows = main, list(_flows(ir.body(main)))
         self._sources = {flow.target: flow.sources for flow in flows}
-        self._origins: dict[ir.Value, Origin | None] = dict.fromkeys(ir.body(main).arguments)
+        roles = zip(ir.body(main).arguments, ir.input_positions(main), strict=True)
+        self._origins = {argument: Origin(is_folded=False) if at is None else None for argument, at in roles}
         """None for a value that depends on data."""
         has_loops = bool(ir.walk(main, "stablehlo.while"))
         while self._spread(flows) and has_loops:
@@ -123,6 +125,9 @@ def _step(op: ir.Op) -> tuple[Sequence[ir.Value], Origin | None]:
     if name in ("", "bitcast_convert") or ir.has_effect(op):
         return (), None
     operands = list(op.operands)
+    # A product with a weight is a layer of the model, whose sums may be in any order.
+    if name in _PRODUCTS and any((ir.element_count(value.type) or 0) >= WEIGHT_ELEMENTS for value in operands):
+        return (), None
     if name in _REDUCTIONS + _PRODUCTS:
         axes = _dynamic_axes(operands)
         return operands, Origin(axes, is_folded=not axes)

@@ -57,6 +57,7 @@ from callmodule._compiler.passes.workarounds.copy_shared_targets import CopyShar
 from callmodule._compiler.passes.workarounds.crop_first import CropFirst
 from callmodule._compiler.passes.workarounds.flatten_products import FlattenProducts
 from callmodule._compiler.passes.workarounds.guard_reductions import GuardReductions
+from callmodule._compiler.passes.workarounds.pair_channels import PairChannels
 from callmodule._ir import parsing
 from callmodule._xla import mlir
 from callmodule.errors import CallModuleError, listed
@@ -101,6 +102,7 @@ PASSES: dict[str, Any] = {
         PackWeights,
         PadConvolutions,
         PadToBounds,
+        PairChannels,
         PinSizeArithmetic,
         RefineShapes,
         RefuseUnsupported,

@@ -7,8 +7,25 @@ from callmodule import _ir as ir
 from callmodule._compiler.analysis.size_arithmetic import SizeArithmetic, is_sum
 from callmodule._ir import array_ops as ops
 
-_ELEMENTARY = {"atan2", "cbrt", "cosine", "exponential", "exponential_minus_one", "log", "log_plus_one", "logistic"}
-_ELEMENTARY |= {"power", "rsqrt", "sine", "tan", "tanh"}
+_ELEMENTARY = {
+    *(
+        "acos",
+        "acosh",
+        "asin",
+        "asinh",
+        "atan",
+        "atan2",
+        "atanh",
+        "cbrt",
+        "cosh",
+        "cosine",
+        "digamma",
+        "erf",
+        "erf_inv",
+    ),
+    *("erfc", "exponential", "exponential_minus_one", "lgamma", "log", "log_plus_one", "logistic", "power", "rsqrt"),
+    *("sine", "sinh", "tan", "tanh"),
+}
 _FLOAT64 = np.dtype(np.float64)
 
 
@@ -35,7 +52,7 @@ class PinSizeArithmetic:
                 ir.decline(op, "it decides a shape, or an array of whole numbers")
             elif not is_sum(op):
                 if self.float64 and ir.operation_name(op) in _ELEMENTARY and _can_widen(op):
-                    _widen(op)
+                    _widen(op := _undressed(op))
                 _pin(op)
             elif self.float64 and _can_widen(op):
                 _widen(op)
@@ -60,8 +77,18 @@ def _unfused(value: ir.Value) -> ir.Value:
 def _can_widen(op: ir.Op) -> bool:
     floats = [value for value in (*op.operands, *op.results) if ir.is_inexact(value.type)]
     is_narrow = all(str(value.type.element_type) in ("f32", "f16", "bf16") for value in floats)
-    is_plain = ir.reducer_name(op) == "add" if len(op.regions) else op.name != ir.CUSTOM_CALL
+    is_plain = ir.reducer_name(op) == "add" if len(op.regions) else not (is_sum(op) and ir.callees(op))
     return is_narrow and is_plain and "algorithm" not in op.attributes
+
+
+def _undressed(op: ir.Op) -> ir.Op:
+    """A composite's decomposition is for one type, and the op that it stands for takes any."""
+    if op.name != "stablehlo.composite":
+        return op
+    with ir.before(op):
+        plain = ir.create(ir.text(op, "name"), op.operands, op.results.types)
+    ir.replace(op, plain.results)
+    return plain
 
 
 def _widen(op: ir.Op) -> None:

@@ -16,8 +16,8 @@ _MOST_SUMMED = 2**17
 """A longer sum of products of two int8 values could overflow int32."""
 _LEAST_MASK = 1e4
 """No trained weight is this large."""
-_LEAST_MILD_MASK, _MILD_MASK_RATIO = 100, 50
-"""A smaller value is a mask if it is so many times the median, as -100 is among weights near 1."""
+_LEAST_MILD_MASK = 50
+"""A value from here on is a mask if it stands apart from the others, as -100 does among weights near 1."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,9 @@ def _may_hold_a_mask(matrix: ir.Value) -> bool:
     largest = np.maximum(array.max(), -array.min())
     if not largest < _LEAST_MASK:
         return True
-    return bool(largest >= _LEAST_MILD_MASK and largest >= _MILD_MASK_RATIO * np.median(np.abs(array)))
+    if largest < _LEAST_MILD_MASK:
+        return False
+    return bool(((abs(array) > largest / 50) & (abs(array) < largest / 2)).mean() < 0.1)
 
 
 def _as_bfloat16(matrix: ir.Value) -> ir.Value:
