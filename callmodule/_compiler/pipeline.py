@@ -245,12 +245,10 @@ def working_around(names: Collection[str]) -> Iterator[Pass]:
         crop_first,
         flatten_products,
         guard_reductions,
+        pair_channels,
     )
 
-    every: list[Pass] = [
-        crop_first.CropFirst(),
-        clamp_nested_starts.ClampNestedStarts(),
-        guard_reductions.GuardReductions(),
-    ]
-    every += [flatten_products.FlattenProducts(), copy_shared_targets.CopySharedTargets()]
+    every: list[Pass] = [crop_first.CropFirst(), pair_channels.PairChannels(), clamp_nested_starts.ClampNestedStarts()]
+    every += [guard_reductions.GuardReductions(), flatten_products.FlattenProducts()]
+    every += [copy_shared_targets.CopySharedTargets()]
     yield from (each for each in every if each.name in names)
