@@ -18,11 +18,12 @@ class NotCompiledError(CallModuleError):
     """A call needs a compile, and the model was told not to compile during calls."""
 
 
-def about_file(name: str, message: str) -> CallModuleError:
-    """An error whose message names its file already, so that nobody names it again."""
-    error = CallModuleError(message)
-    vars(error)["filename"] = name
-    return error
+class DynamicShapeError(ArgumentError):
+    """A shape stays unknown when the arguments' shapes are known, so other arguments would not help."""
+
+
+class FileError(CallModuleError):
+    """Its message names its file already, so that nobody names it again."""
 
 
 def listed(names: Iterable[object], most: int = 12) -> str:

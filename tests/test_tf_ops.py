@@ -15,7 +15,7 @@ from callmodule import _ir as ir
 from callmodule._core import dtypes
 from callmodule._formats.readers.saved_model import tf_ops
 from callmodule._ir import parsing
-from callmodule._ir.known import known
+from callmodule._ir.evaluating import known
 
 RECORDED = json.loads(gzip.decompress((DATA / "saved_models" / "ops.json.gz").read_bytes()))
 I32, I64, F32 = map(np.dtype, ("i4", "i8", "f4"))

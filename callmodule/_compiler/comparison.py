@@ -1,6 +1,5 @@
 """The comparison as a StableHLO program. It gives the largest error, the count of mismatches, and their mask."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
@@ -13,6 +12,7 @@ from callmodule._core import dtypes
 from callmodule._core.dtypes import Array, DType
 from callmodule._core.signature import Shape
 from callmodule._ir import Value
+from callmodule._ir import array_ops as ops
 
 Rule: TypeAlias = Literal["exact", "relative", "close", "ulps"]
 _LIMIT_COUNTS = {"exact": 0, "relative": 1, "close": 2, "ulps": 1}
@@ -41,7 +41,7 @@ def build(shape: Shape, dtype: DType, rule: Rule) -> ir.Module:
     expected, actual, *limits = ir.body(main).arguments
     with ir.at_start(main):
         error, wrong = _errors([expected, actual], limits, rule)
-        counted = _op("convert", wrong, to=np.dtype(np.int32 if math.prod(shape) < 2**31 else np.int64))
+        counted = ops.convert(wrong, np.dtype(np.int32 if math.prod(shape) < 2**31 else np.int64))
         zeros = [ir.scalar(0, _dtype(value)) for value in (error, counted)]
         # XLA fuses one reduction of both, but not a reduction of each.
         largest, count = ir.reduce([error, counted], zeros, range(len(shape)), ["maximum", "add"])
@@ -51,7 +51,7 @@ def build(shape: Shape, dtype: DType, rule: Rule) -> ir.Module:
             sides = ir.create("stablehlo.optimization_barrier", [expected, actual], [array, array]).results
             return _errors(list(sides), limits, rule)[1]
 
-        mask = ir.branch(ir.compare("GT", count, zeros[1]), wrong.type, mask_again, lambda: _like(wrong, False))
+        mask = ir.branch(ir.compare("GT", count, zeros[1]), wrong.type, mask_again, lambda: ops.full_like(wrong, False))
     ir.finish(main, [largest, count, mask])
     return module
 
@@ -64,36 +64,14 @@ def _dtype(value: Value) -> DType:
     return ir.dtype_of(value.type)
 
 
-def _op(name: str, *operands: Value, to: DType | None = None) -> Value:
-    """An elementwise op. Its result has the type of its last operand, or that shape and the dtype `to`."""
-    last = operands[-1].type
-    return ir.emit(name, operands, last if to is None else ir.tensor_type(ir.shape_of(last), to))
-
-
-def _test(left: Value, direction: str, right: Value) -> Value:
-    return ir.compare(direction, left, right)
-
-
-def _like(value: Value, number: float) -> Value:
-    return ir.splat(number, value.type.shape, _dtype(value))
-
-
-def _fold(name: str, values: Sequence[Value]) -> Value:
-    return functools.reduce(functools.partial(_op, name), values)
-
-
 def _errors(sides: list[Value], limits: Sequence[Value], rule: Rule) -> tuple[Value, Value]:
     """Each element's error, and whether it is a mismatch."""
     if rule == "exact":
         return _exact(sides)
-    dtype, shape = _dtype(sides[0]), ir.shape_of(sides[0].type)
-    spread = [
-        ir.emit("broadcast_in_dim", [limit], ir.tensor_type(shape, _dtype(limit)), broadcast_dimensions=ir.axes([]))
-        for limit in limits
-    ]
+    dtype, spread = _dtype(sides[0]), [ops.spread(limit, sides[0]) for limit in limits]
     pairs = [sides]
     if dtype.kind == "c":
-        pairs = [[_op(name, side, to=part_type(dtype)) for side in sides] for name in ("real", "imag")]
+        pairs = [[ops.apply(name, side, dtype=part_type(dtype)) for side in sides] for name in ("real", "imag")]
     return {"relative": _relative, "close": _close, "ulps": _ulps}[rule](pairs, part_type(dtype), *spread)
 
 
@@ -101,46 +79,62 @@ def _exact(sides: list[Value]) -> tuple[Value, Value]:
     """The error is the absolute difference, which always fits the unsigned type."""
     dtype = _dtype(sides[0])
     is_signed = dtype.kind != "b" and dtypes.integer_range(dtype)[0] < 0
-    left, right = (_op("convert", side, to=_wide("i" if is_signed else "u", dtype)) for side in sides)
-    distance = _op("subtract", _op("maximum", left, right), _op("minimum", left, right))
-    unsigned = _op("bitcast_convert", distance, to=_wide("u", dtype))
-    return _op("convert", unsigned, to=_wide("f", dtype)), _test(left, "NE", right)
+    left, right = (ops.convert(side, _wide("i" if is_signed else "u", dtype)) for side in sides)
+    distance = ops.apply("subtract", ops.apply("maximum", left, right), ops.apply("minimum", left, right))
+    unsigned = ops.apply("bitcast_convert", distance, dtype=_wide("u", dtype))
+    return ops.convert(unsigned, _wide("f", dtype)), ir.compare("NE", left, right)
 
 
 def _widened(pair: list[Value]) -> list[Value]:
-    return [_op("convert", side, to=_wide("f", _dtype(side))) for side in pair]
+    return [ops.convert(side, _wide("f", _dtype(side))) for side in pair]
 
 
 def _special(pair: list[Value], infinite_too: bool) -> tuple[list[Value], Value]:
     """The pair with 0 in place of NaN, and of infinities if asked, and where its sides disagree about those."""
-    zero, (left, right) = _like(pair[0], 0), pair
-    is_nan = [_test(side, "NE", side) for side in pair]
+    zero, (left, right) = ops.full_like(pair[0], 0), pair
+    is_nan = [ir.compare("NE", side, side) for side in pair]
     if infinite_too:
-        plain = [_op("is_finite", side, to=np.dtype(bool)) for side in pair]
+        plain = [ops.apply("is_finite", side, dtype=np.dtype(bool)) for side in pair]
     else:
-        plain = [_op("not", flags) for flags in is_nan]
-    agree = _fold("or", [_op("and", *plain), _op("and", *is_nan), _test(left, "EQ", right)])
-    return [_op("select", keep, side, zero) for keep, side in zip(plain, pair, strict=True)], _op("not", agree)
+        plain = [ops.apply("not", flags) for flags in is_nan]
+    agree = ops.fold("or", [ops.apply("and", *plain), ops.apply("and", *is_nan), ir.compare("EQ", left, right)])
+    return [ops.apply("select", keep, side, zero) for keep, side in zip(plain, pair, strict=True)], ops.apply(
+        "not", agree
+    )
 
 
 def _scaled(pairs: Sequence[list[Value]]) -> tuple[Value, Value, Value, Value]:
     """A scale that keeps huge values from overflowing, then |expected|, |actual| and their distance, each scaled."""
-    largest = _fold("maximum", [_op("abs", side) for pair in pairs for side in pair])
-    scale = _op("select", _test(largest, "GT", _like(largest, 1e30)), _like(largest, 0.25), _like(largest, 1))
-    left, right = ([_op("multiply", pair[side], scale) for pair in pairs] for side in (0, 1))
+    largest = ops.fold("maximum", [ops.apply("abs", side) for pair in pairs for side in pair])
+    scale = ops.apply(
+        "select",
+        ir.compare("GT", largest, ops.full_like(largest, 1e30)),
+        ops.full_like(largest, 0.25),
+        ops.full_like(largest, 1),
+    )
+    left, right = ([ops.apply("multiply", pair[side], scale) for pair in pairs] for side in (0, 1))
 
     def modulus(parts: Sequence[Value]) -> Value:
         real = _dtype(scale)
-        whole = parts[0] if len(parts) == 1 else _op("complex", *parts, to=np.promote_types(real, np.complex64))
-        return _op("abs", whole, to=real)
+        whole = (
+            parts[0] if len(parts) == 1 else ops.apply("complex", *parts, dtype=np.promote_types(real, np.complex64))
+        )
+        return ops.apply("abs", whole, dtype=real)
 
-    return scale, modulus(left), modulus(right), modulus([_op("subtract", *p) for p in zip(left, right, strict=True)])
+    return (
+        scale,
+        modulus(left),
+        modulus(right),
+        modulus([ops.apply("subtract", *p) for p in zip(left, right, strict=True)]),
+    )
 
 
 def _unless(clashes: Sequence[Value], error: Value, is_within: Value) -> tuple[Value, Value]:
     """The error and the mask, given where special values clash."""
-    clash = _fold("or", clashes)
-    return _op("select", clash, _like(error, math.inf), error), _op("or", clash, _op("not", is_within))
+    clash = ops.fold("or", clashes)
+    return ops.apply("select", clash, ops.full_like(error, math.inf), error), ops.apply(
+        "or", clash, ops.apply("not", is_within)
+    )
 
 
 def _relative(pairs: list[list[Value]], dtype: DType, *limits: Value) -> tuple[Value, Value]:
@@ -151,23 +145,26 @@ def _relative(pairs: list[list[Value]], dtype: DType, *limits: Value) -> tuple[V
     for pair in pairs:
         wide = _widened(pair)
         numbers, clash = _special(wide, infinite_too=False)
-        numbers = [_op("clamp", _like(side, -top), side, _like(side, top)) for side in numbers]
+        numbers = [ops.apply("clamp", ops.full_like(side, -top), side, ops.full_like(side, top)) for side in numbers]
         if is_half:
-            numbers = [_op("select", _test(s, "NE", s), _like(s, 2**20), n) for s, n in zip(wide, numbers, strict=True)]
+            numbers = [
+                ops.apply("select", ir.compare("NE", s, s), ops.full_like(s, 2**20), n)
+                for s, n in zip(wide, numbers, strict=True)
+            ]
         finite.append(numbers)
         clashes.append(clash)
     scale, left, right, distance = _scaled(finite)
-    error = _op("divide", distance, _op("add", _op("maximum", left, right), scale))
-    is_within = _op("or", _test(error, "LT", tolerance), _test(error, "EQ", _like(error, 0)))
-    return (error, _op("not", is_within)) if is_half else _unless(clashes, error, is_within)
+    error = ops.apply("divide", distance, ops.apply("add", ops.apply("maximum", left, right), scale))
+    is_within = ops.apply("or", ir.compare("LT", error, tolerance), ir.compare("EQ", error, ops.full_like(error, 0)))
+    return (error, ops.apply("not", is_within)) if is_half else _unless(clashes, error, is_within)
 
 
 def _close(pairs: list[list[Value]], dtype: DType, *limits: Value) -> tuple[Value, Value]:
     rtol, atol = limits
     finite, clashes = zip(*(_special(_widened(pair), infinite_too=True) for pair in pairs), strict=True)
     scale, expected, _, distance = _scaled(finite)
-    allowed = _op("add", _op("multiply", rtol, expected), _op("multiply", atol, scale))
-    return _unless(clashes, _op("divide", distance, scale), _test(distance, "LE", allowed))
+    allowed = ops.apply("add", ops.apply("multiply", rtol, expected), ops.apply("multiply", atol, scale))
+    return _unless(clashes, ops.apply("divide", distance, scale), ir.compare("LE", distance, allowed))
 
 
 def _ulps(pairs: list[list[Value]], dtype: DType, *limits: Value) -> tuple[Value, Value]:
@@ -177,13 +174,15 @@ def _ulps(pairs: list[list[Value]], dtype: DType, *limits: Value) -> tuple[Value
     distances, clashes = [], []
     for pair in pairs:
         wide = _widened(pair)
-        raw = [_op("bitcast_convert", side, to=dtypes.from_mlir(f"ui{bits}")) for side in pair]
-        codes = [_op("convert", side, to=_dtype(most)) for side in raw]
-        mask = _like(most, 2 ** (bits - has_sign) - 1)
-        sizes = [_op("and", code, mask) for code in codes]
-        apart = _op("subtract", _op("maximum", *sizes), _op("minimum", *sizes))
-        distance = _op("select", _test(_op("xor", *codes), "GT", mask), _op("add", *sizes), apart)
-        distances.append(_op("select", _test(wide[0], "NE", wide[0]), _like(most, 0), distance))
+        raw = [ops.apply("bitcast_convert", side, dtype=dtypes.from_mlir(f"ui{bits}")) for side in pair]
+        codes = [ops.convert(side, _dtype(most)) for side in raw]
+        mask = ops.full_like(most, 2 ** (bits - has_sign) - 1)
+        sizes = [ops.apply("and", code, mask) for code in codes]
+        apart = ops.apply("subtract", ops.apply("maximum", *sizes), ops.apply("minimum", *sizes))
+        distance = ops.apply(
+            "select", ir.compare("GT", ops.apply("xor", *codes), mask), ops.apply("add", *sizes), apart
+        )
+        distances.append(ops.apply("select", ir.compare("NE", wide[0], wide[0]), ops.full_like(most, 0), distance))
         clashes.append(_special(wide, infinite_too=True)[1])
-    distance = _fold("maximum", distances)
-    return _unless(clashes, _op("convert", distance, to=_wide("f", dtype)), _test(distance, "LE", most))
+    distance = ops.fold("maximum", distances)
+    return _unless(clashes, ops.convert(distance, _wide("f", dtype)), ir.compare("LE", distance, most))

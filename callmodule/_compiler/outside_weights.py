@@ -61,9 +61,9 @@ def taken_out(export: Export, normalize: Callable[[ir.Module, Description], None
             parsing.run_native(module, "func.func(chlo-legalize-to-stablehlo)")
         data = mlir.bytecode(module)
     for version in (_READ_BY_EVERY_JAXLIB, mlir.newest_version()):
-        with parsing.opened(data) as module, mlir.diagnostics() as problems:
+        with parsing.opened(data) as module:
             try:
                 return mlir.serialize(module, version), found
-            except mlir.Failure as error:
-                cause = problems[0][1] if problems else error
+            except mlir.Rejection as error:
+                cause = error.message
     raise CallModuleError(f"the module cannot be written as a portable artifact: {gist(cause)}")

@@ -24,7 +24,7 @@ from callmodule._compiler.passes.inline_resources import InlineResources
 from callmodule._compiler.passes.isolate_assertions import IsolateAssertions
 from callmodule._compiler.passes.lift_weights import Lifted, LiftWeights
 from callmodule._compiler.passes.pin_size_arithmetic import PinSizeArithmetic
-from callmodule._compiler.passes.refine_shapes import AssertionFailure, RefineShapes
+from callmodule._compiler.passes.refine_shapes import AssertionFailure, RefineShapes, StaysDynamic
 from callmodule._compiler.passes.refuse_unsupported import RefuseUnsupported
 from callmodule._compiler.passes.reset_boundary import ResetBoundary
 from callmodule._compiler.passes.upgrade_kernels import UpgradeKernels
@@ -44,7 +44,7 @@ from callmodule._core.program import (
 from callmodule._core.signature import ArrayType, Shape, Spec, solve
 from callmodule._ir import parsing
 from callmodule._xla import mlir
-from callmodule.errors import ArgumentError
+from callmodule.errors import ArgumentError, DynamicShapeError
 
 _SET_SIZE = "stablehlo.set_dimension_size"
 _TUNABLE = tuple(f"stablehlo.{name}" for name in ("convolution", "dot_general", "dynamic_conv", "reduce_window"))
@@ -180,7 +180,8 @@ def refine(module: ir.Module, request: Request) -> None:
     except AssertionFailure as error:
         raise ArgumentError(error.message) from None
     except ir.ModuleError as error:
-        raise ArgumentError(f"for arguments ({', '.join(map(str, requested[:8]))}), {error.message}") from None
+        kind = DynamicShapeError if isinstance(error, StaysDynamic) else ArgumentError
+        raise kind(f"for arguments ({', '.join(map(str, requested[:8]))}), {error.message}") from None
 
 
 def check_shapes(prepared: Prepared, description: Description, request: Request) -> None:

@@ -37,14 +37,11 @@ def artifact(data: bytes, version: str, passes: str = "") -> bytes:
         for op in ir.walk(module):
             if not op.name.startswith(("builtin.", "func.", "stablehlo.", "sdy.")):
                 raise CallModuleError(f"the op {op.name} cannot be written in a portable artifact")
-        with mlir.diagnostics() as found:
-            try:
-                return mlir.serialize(module, version)
-            except mlir.Failure as error:
-                cause = found[0][1] if found else str(error)
-    blocker = re.search(r"'(?:vhlo|stablehlo)\.(\w+?)(?:_v\d+)?'", cause)
-    what = f"stablehlo.{blocker[1]}" if blocker else "the module"
-    raise CallModuleError(f"{what}, as it is used here, does not exist in StableHLO {version}: {gist(cause, 200)}")
+        try:
+            return mlir.serialize(module, version)
+        except mlir.Rejection as error:
+            what, cause = error.op_name or "the module", gist(error, 200)
+    raise CallModuleError(f"{what}, as it is used here, does not exist in StableHLO {version}: {cause}")
 
 
 def _export(content: Content, version: str) -> bytes:

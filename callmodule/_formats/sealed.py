@@ -12,7 +12,7 @@ import xxhash
 from callmodule._core.dtypes import Array
 from callmodule._core.weights import PIECE_BYTES, Check
 from callmodule._xla.client import aligned_empty
-from callmodule.errors import about_file
+from callmodule.errors import FileError
 
 if TYPE_CHECKING:
     from callmodule._formats.mapped import Mapped
@@ -55,7 +55,7 @@ class SealedFile:
         if isinstance(origin, bytes):
             self.data[:] = np.frombuffer(origin, np.uint8)
         elif not (self._stamp[0] == size if self._mapped else read_into(origin, self.data)):
-            raise about_file(name, f"{name} changed while it was read; load it again")
+            raise FileError(f"{name} changed while it was read; load it again")
         self.seal = self.data[-SEAL_BYTES:].tobytes().decode("latin-1")
         self.check: Check | None = _checker(self._mapped, self.seal, name) if self._mapped else None
         """It raises if `data` has changed. Call it before and after using that."""
@@ -74,7 +74,7 @@ class SealedFile:
         if self.check is not None:
             self.check()
         if not self._is_whole:
-            raise about_file(self.name, f"{self.name} is damaged: its checksum does not match. Copy or make it again")
+            raise FileError(f"{self.name} is damaged: its checksum does not match. Copy or make it again")
 
 
 def _checker(mapped: "Mapped", seal: str, name: str) -> Check:
@@ -89,6 +89,6 @@ def _checker(mapped: "Mapped", seal: str, name: str) -> Check:
             body = mapped.size - SEAL_BYTES
             verdict = stamp, stamp[0] == mapped.size and digest_of_start(mapped.descriptor, body) == seal
         if not verdict[1]:
-            raise about_file(name, f"{name} was overwritten after it was loaded; load the model again")
+            raise FileError(f"{name} was overwritten after it was loaded; load the model again")
 
     return check

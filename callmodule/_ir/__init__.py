@@ -32,6 +32,7 @@ from callmodule._ir.building import (
     create,
     dimension_size,
     emit,
+    i64,
     rebuild,
     reduce,
     tuple_items,
@@ -49,7 +50,6 @@ from callmodule._ir.constants import (
     printed,
     scalar,
     small_integers,
-    splat,
 )
 from callmodule._ir.diagnostics import ModuleError, Remark, decline, line_of, remarks
 from callmodule._ir.function_edits import (

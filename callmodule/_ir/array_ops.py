@@ -1,43 +1,51 @@
-"""Emitting array ops whose result types follow from their operands. Shapes are static unless a function says not."""
+"""Emitting array ops whose result types follow from their operands. Where a `Size` is taken, shapes may be dynamic."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from callmodule._core import dtypes
 from callmodule._core.dtypes import DType
-from callmodule._ir import building
-from callmodule._ir.attributes import DotNumbers, dot_attribute
-from callmodule._ir.building import axes, emit
+from callmodule._ir import building, sized
+from callmodule._ir.attributes import DotNumbers, dot_attribute, integers
+from callmodule._ir.building import axes, emit, i64
 from callmodule._ir.constants import constant, scalar
+from callmodule._ir.evaluating import SHORT, known
 from callmodule._ir.handles import Op, Value
-from callmodule._ir.types import dtype_of, shape_of, tensor_type
+from callmodule._ir.operations import producer_named
+from callmodule._ir.sized import DYNAMIC, INDEX, Size, combine, is_static, sizes_of
+from callmodule._ir.types import dtype_of, element_count, shape_of, tensor_type
 from callmodule._xla.mlir import ir as mlir
 from callmodule._xla.mlir import stablehlo
 
-_I32 = np.dtype(np.int32)
+_DEEPEST = 40
 
 
-def _shaped(name: str, operands: Sequence[Value], shape: Sequence[Any], **attributes: Any) -> Value:
-    return emit(name, operands, tensor_type(tuple(shape), dtype_of(operands[0].type)), **attributes)
+def _shaped(name: str, operands: Sequence[Value], shape: Sequence[Size], **attributes: Any) -> Value:
+    return emit(name, operands, sized.type_of(shape, dtype_of(operands[0].type)), **attributes)
 
 
-def _i64(number: int) -> Any:
-    return mlir.IntegerAttr.get(mlir.IntegerType.get_signless(64), number)
+def apply(name: str, *operands: Value, dtype: DType | None = None) -> Value:
+    """An elementwise op. Its result has the shape of its last operand, and by default its dtype too."""
+    last = operands[-1].type
+    return emit(name, operands, last if dtype is None else tensor_type(shape_of(last), dtype))
 
 
-def apply(name: str, *operands: Value) -> Value:
-    """An elementwise op, of any shape."""
-    return emit(name, operands, operands[-1].type)
+def fold(name: str, values: Iterable[Value]) -> Value:
+    """A binary elementwise op, over one value or more."""
+    return functools.reduce(functools.partial(apply, name), values)
 
 
 def convert(value: Value, dtype: DType) -> Value:
     return building.cast(value, tensor_type(shape_of(value.type), dtype))
 
 
-def reshape(value: Value, shape: Sequence[int]) -> Value:
-    return value if list(shape) == value.type.shape else _shaped("reshape", [value], shape)
+def reshape(value: Value, shape: Sequence[Size]) -> Value:
+    if not is_static(*shape):
+        return _shaped("dynamic_reshape", [value, vector(shape)], shape)
+    return value if tuple(shape) == shape_of(value.type) else _shaped("reshape", [value], shape)
 
 
 def transpose(value: Value, order: Sequence[int]) -> Value:
@@ -46,76 +54,92 @@ def transpose(value: Value, order: Sequence[int]) -> Value:
     return _shaped("transpose", [value], [value.type.shape[axis] for axis in order], permutation=axes(order))
 
 
+def reverse(value: Value, along: Sequence[int]) -> Value:
+    return emit("reverse", [value], value.type, dimensions=axes(along)) if along else value
+
+
 def move_axis(value: Value, source: int, destination: int) -> Value:
     order = [axis for axis in range(value.type.rank) if axis != source]
     order.insert(destination, source)
     return transpose(value, order)
 
 
-def broadcast(value: Value, along: Sequence[int], shape: Sequence[int]) -> Value:
+def broadcast(value: Value, along: Sequence[int], shape: Sequence[Size]) -> Value:
     """`along` gives the result's axis for each of the value's."""
-    return _shaped("broadcast_in_dim", [value], shape, broadcast_dimensions=axes(along))
+    if list(along) == list(range(len(shape))) and all(map(sized.are_same, sizes_of(value), shape)):
+        return value
+    if is_static(*shape) and value.type.has_static_shape:
+        return _shaped("broadcast_in_dim", [value], shape, broadcast_dimensions=axes(along))
+    return _shaped("dynamic_broadcast_in_dim", [value, vector(shape)], shape, broadcast_dimensions=axes(along))
 
 
-def _sizes(value: Value, shape: Sequence[int]) -> Value:
-    """`shape` as a vector. Where it is dynamic, it has the size of `value`."""
-    parts = [
-        constant(np.array([size], _I32)) if size >= 0 else reshape(building.dimension_size(value, axis), [1])
-        for axis, size in enumerate(shape)
-    ]
-    return concatenate(parts, 0)
+def broadcast_to(value: Value, shape: Sequence[Size]) -> Value:
+    """As NumPy does."""
+    return broadcast(value, range(len(shape) - value.type.rank, len(shape)), shape)
+
+
+def spread(value: Value, like: Value, along: Sequence[int] = ()) -> Value:
+    """A broadcast to the shape of `like`, by default of a scalar."""
+    return broadcast(value, along, sizes_of(like))
+
+
+def full(shape: Sequence[Size], number: complex, dtype: DType) -> Value:
+    return broadcast(scalar(number, dtype), [], shape)
+
+
+def full_like(like: Value, number: complex) -> Value:
+    return spread(scalar(number, dtype_of(like.type)), like)
 
 
 def concatenate(values: Sequence[Value], axis: int) -> Value:
-    shape = values[0].type.shape
-    shape[axis] = sum(value.type.shape[axis] for value in values)
-    return _shaped("concatenate", values, shape, dimension=_i64(axis))
+    sizes = list(zip(*(value.type.shape for value in values), strict=True))
+    shape = list(map(max, sizes))
+    shape[axis] = DYNAMIC if DYNAMIC in sizes[axis] else sum(sizes[axis])
+    return _shaped("concatenate", values, shape, dimension=i64(axis))
 
 
-def strided(value: Value, starts: Sequence[int], shape: Sequence[int], strides: Sequence[int] | None = None) -> Value:
-    """The slice of this shape."""
+def strided(value: Value, starts: Sequence[Size], shape: Sequence[Size], strides: Sequence[int] | None = None) -> Value:
+    """The slice of this shape. A start may depend on data."""
     strides = strides or [1] * len(shape)
-    limits = [
-        start + max((size - 1) * stride + 1, 0) for start, size, stride in zip(starts, shape, strides, strict=True)
-    ]
-    return _shaped(
-        "slice", [value], shape, start_indices=axes(starts), limit_indices=axes(limits), strides=axes(strides)
-    )
+    extents = [sized.dilated(size, stride) for size, stride in zip(shape, strides, strict=True)]
+    if is_static(*starts, *shape) and value.type.has_static_shape:
+        limits = [combine("add", *pair) for pair in zip(starts, extents, strict=True)]
+        return _shaped(
+            "slice", [value], shape, start_indices=axes(starts), limit_indices=axes(limits), strides=axes(strides)
+        )
+    first = vector(starts)
+    return _shaped("real_dynamic_slice", [value, first, apply("add", first, vector(extents)), vector(strides)], shape)
+
+
+def part(value: Value, axis: int, start: Size, count: Size) -> Value:
+    """A slice of one axis."""
+    starts, shape = list[Size]([0] * value.type.rank), sizes_of(value)
+    starts[axis], shape[axis] = start, count
+    return strided(value, starts, shape)
 
 
 def columns(value: Value, start: int, count: int) -> Value:
-    """A slice of the last axis. The other axes may be dynamic."""
-    *rows, _ = value.type.shape
-    starts = [0] * len(rows) + [start]
-    if value.type.has_static_shape:
-        return strided(value, starts, [*rows, count])
-    bounds = (
-        constant(np.array(starts, _I32)),
-        _sizes(value, [*rows, start + count]),
-        constant(np.ones(len(starts), _I32)),
-    )
-    return _shaped("real_dynamic_slice", [value, *bounds], [*(shape_of(value.type) or ())[:-1], count])
+    return part(value, -1, start, count)
 
 
-def pad(value: Value, fill: float | Value, edges: Sequence[Sequence[int]]) -> Value:
-    """`edges` has how much goes before and after each axis."""
-    return _pad(value, fill, edges, [0] * len(edges))
+def pad(value: Value, fill: float | Value, edges: Sequence[Sequence[Size]], gaps: Sequence[int] | None = None) -> Value:
+    """`edges` has how much goes before and after each axis, and `gaps` how much goes between its elements."""
+    low, high, gaps = [edge[0] for edge in edges], [edge[1] for edge in edges], gaps or [0] * len(edges)
+    if all(sized.are_same(amount, 0) for amount in (*low, *high, *gaps)):
+        return value
+    shape = [
+        sized.fold("add", [*edge, sized.dilated(size, gap + 1)], 0) if size >= 0 and is_static(*edge) else DYNAMIC
+        for size, edge, gap in zip(value.type.shape, edges, gaps, strict=True)
+    ]
+    operands = [value, scalar(fill, dtype_of(value.type)) if isinstance(fill, int | float) else fill]
+    if not is_static(*low, *high):
+        return _shaped("dynamic_pad", [*operands, vector(low), vector(high), vector(gaps)], shape)
+    amounts = {"edge_padding_low": axes(low), "edge_padding_high": axes(high), "interior_padding": axes(gaps)}
+    return _shaped("pad", operands, shape, **amounts)
 
 
 def dilate(value: Value, fill: float | Value, gaps: Sequence[int]) -> Value:
-    """`gaps` has how much goes between the elements of each axis."""
-    return _pad(value, fill, [(0, 0)] * len(gaps), gaps)
-
-
-def _pad(value: Value, fill: float | Value, edges: Sequence[Sequence[int]], gaps: Sequence[int]) -> Value:
-    if not any(map(any, edges)) and not any(gaps):
-        return value
-    low, high = zip(*edges, strict=True)
-    sizes = zip(value.type.shape, edges, gaps, strict=True)
-    shape = [size + sum(edge) + max(size - 1, 0) * gap for size, edge, gap in sizes]
-    amounts = {"edge_padding_low": axes(low), "edge_padding_high": axes(high), "interior_padding": axes(gaps)}
-    filler = scalar(fill, dtype_of(value.type)) if isinstance(fill, int | float) else fill
-    return _shaped("pad", [value, filler], shape, **amounts)
+    return pad(value, fill, [(0, 0)] * len(gaps), gaps)
 
 
 def dynamic_slice(value: Value, starts: Sequence[Value], shape: Sequence[int]) -> Value:
@@ -126,13 +150,14 @@ def update_slice(value: Value, update: Value, starts: Sequence[Value]) -> Value:
     return emit("dynamic_update_slice", [value, update, *starts], value.type)
 
 
-def iota(shape: Sequence[int], axis: int, dtype: DType) -> Value:
-    return emit("iota", [], tensor_type(tuple(shape), dtype), iota_dimension=_i64(axis))
+def iota(shape: Sequence[Size], axis: int, dtype: DType) -> Value:
+    name, operands = ("iota", []) if is_static(*shape) else ("dynamic_iota", [vector(shape)])
+    return emit(name, operands, sized.type_of(shape, dtype), iota_dimension=i64(axis))
 
 
 def sort_descending(keys: Value, values: Value) -> Op:
     """A stable sort along the last axis, in the order of `top_k`."""
-    attributes = {"dimension": _i64(keys.type.rank - 1), "is_stable": mlir.BoolAttr.get(True)}
+    attributes = {"dimension": i64(keys.type.rank - 1), "is_stable": mlir.BoolAttr.get(True)}
     op = building.create("stablehlo.sort", [keys, values], [keys.type, values.type], attributes, regions=1)
     block = op.regions[0].blocks.append(*(tensor_type((), dtype_of(v.type)) for v in (keys, keys, values, values)))
     with mlir.InsertionPoint(block):
@@ -163,3 +188,38 @@ def matmul(left: Value, right: Value, dtype: DType | None = None) -> Value:
 def barrier(value: Value) -> Value:
     """It keeps XLA's simplifier from merging the ops on its two sides."""
     return apply("optimization_barrier", value)
+
+
+def vector(sizes: Sequence[Size]) -> Value:
+    if is_static(*sizes):
+        return constant(np.array(sizes, INDEX))
+    parts = [vector([size]) if isinstance(size, int) else reshape(size, [1]) for size in sizes]
+    return parts[0] if len(parts) == 1 else concatenate(parts, 0)
+
+
+def elements(value: Value, depth: int = 0) -> list[Size]:
+    """Of a short array of integers, flat."""
+    if (array := known(value)) is not None:
+        return [int(number) for number in array.ravel()]
+    if (count := element_count(value.type)) is None or count > SHORT:
+        raise ValueError(f"a {value.type} cannot give sizes")
+    op = producer_named(value, "concatenate", "convert", "reshape", "slice") if depth < _DEEPEST else None
+    if op is not None and all(sized.holds_sizes(each) for each in (value, *op.operands)):
+        inner = [size for operand in op.operands for size in elements(operand, depth + 1)]
+        if op.name == "stablehlo.slice":
+            return inner[slice(*(integers(op, name)[0] for name in ("start_indices", "limit_indices", "strides")))]
+        is_narrow = dtype_of(value.type) == INDEX
+        return [(size + 2**31) % 2**32 - 2**31 if is_narrow and isinstance(size, int) else size for size in inner]
+    flat = convert(value, INDEX)
+    if not value.type.rank:
+        return [flat]
+    flat = reshape(flat, [count])
+    return [reshape(strided(flat, [at], [1]), []) for at in range(count)]
+
+
+def as_index(value: Value) -> Value:
+    """Integers of any type as INDEX. One that does not fit stays outside any array."""
+    least, most = dtypes.integer_range(dtype_of(value.type))
+    if most > (limit := np.iinfo(INDEX).max):
+        value = apply("clamp", full_like(value, max(least, -1)), value, full_like(value, limit))
+    return convert(value, INDEX)

@@ -60,8 +60,7 @@ def cast(value: Value, type_: Type) -> Value:
 
 
 def dimension_size(array: Value, axis: int) -> Value:
-    dimension = mlir.IntegerAttr.get(mlir.IntegerType.get_signless(64), axis)
-    return emit("get_dimension_size", [array], mlir.Type.parse("tensor<i32>"), dimension=dimension)
+    return emit("get_dimension_size", [array], mlir.Type.parse("tensor<i32>"), dimension=i64(axis))
 
 
 def compare(direction: str, left: Value, right: Value) -> Value:
@@ -71,7 +70,12 @@ def compare(direction: str, left: Value, right: Value) -> Value:
     )
 
 
-def axes(numbers: Iterable[int]) -> Any:
+def i64(number: int) -> Any:
+    """An integer as an attribute."""
+    return mlir.IntegerAttr.get(mlir.IntegerType.get_signless(64), number)
+
+
+def axes(numbers: Iterable[Any]) -> Any:
     """A list of integers as an attribute."""
     return mlir.DenseI64ArrayAttr.get(list(numbers))
 

@@ -1,14 +1,13 @@
 """Constants to and from NumPy arrays."""
 
 import re
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from callmodule._core import dtypes
 from callmodule._core.dtypes import Array, DType
-from callmodule._ir.building import axes, emit
+from callmodule._ir.building import emit
 from callmodule._ir.handles import Op, Value
 from callmodule._ir.operations import CONSTANT, producer, producer_named
 from callmodule._ir.types import dtype_of, element_count, tensor_type
@@ -30,13 +29,6 @@ def constant(array: Array) -> Value:
 
 def scalar(number: complex, dtype: DType) -> Value:
     return constant(np.array(number, dtype))
-
-
-def splat(number: complex, shape: Sequence[int], dtype: DType) -> Value:
-    """An array of a static shape that is `number` everywhere."""
-    return emit(
-        "broadcast_in_dim", [scalar(number, dtype)], tensor_type(tuple(shape), dtype), broadcast_dimensions=axes([])
-    )
 
 
 def _value_of(constant: Op) -> Any:
@@ -71,6 +63,8 @@ def array_of(constant: Op) -> Array:
     If the type has no buffer, they are read from the printed bytes, which MLIR gives only for over 100 elements.
     """
     dtype, shape = dtype_of(constant.result.type), constant.result.type.shape
+    if 0 in shape:
+        return np.empty(shape, dtype)
     if has_buffer(dtype):
         return np.asarray(memoryview(_value_of(constant))).view(dtype).reshape(shape)
     return np.frombuffer(bytes.fromhex(printed(constant).split('"')[1][2:]), dtype).reshape(shape)

@@ -11,8 +11,6 @@ from callmodule._xla import JAXLIB_VERSION, mlir
 from callmodule.errors import CallModuleError, gist
 
 BYTECODE_MAGIC = b"ML\xefR"
-_UNKNOWN_DIALECT = r"""Dialect `(\w+)' not found|dialect '(\w+)' (?:is unknown|does not implement)"""
-_FOREIGN = rf"{_UNKNOWN_DIALECT}|unregistered dialect|dense array attribute|Dense\w+ArrayAttr|in property conversion"
 
 
 def producer(data: bytes) -> str:
@@ -38,38 +36,30 @@ def parse(data: bytes, verified_by_writer: bool = True) -> ir.Module:
     """
     is_text = not data.startswith(BYTECODE_MAGIC)
     (nesting.check_text if is_text else nesting.check_bytecode)(data)
-    module, problems = _attempt(data)
-    if module is None and any(re.search(_FOREIGN, message) for _, message in problems):
-        from callmodule._ir import foreign_text
-
-        mlir.admit_foreign_dialects()
-        module, problems = _attempt(
-            foreign_text.modernized(data.decode("latin-1")).encode("latin-1") if is_text else data
-        )
-    if module is not None:
-        return module
-    location, message = problems[0]
-    if dialect := re.search(_UNKNOWN_DIALECT, message):
-        name = next(filter(None, dialect.groups()))
-        raise ir.ModuleError(
-            f"the module uses the dialect {name}, which jaxlib cannot read; lower it to StableHLO first",
-            location,
-        )
-    if is_text or not verified_by_writer:
-        raise ir.ModuleError(gist(message), location)
-    raise CallModuleError(_explain(data, "; ".join(gist(text) for _, text in problems[:2])))
-
-
-def _attempt(data: bytes) -> tuple[ir.Module | None, list[tuple[object, str]]]:
-    with mlir.diagnostics() as found:
+    try:
         try:
-            module: ir.Module = mlir.deserialize(data) if stablehlo_version(data) else mlir.parse(data)
-            # VHLO that another tool printed or wrote has no version in its header.
-            if any(op.name.startswith("vhlo.") for op in ir.ops(module.body)):
-                module = mlir.deserialize(data)
-            return module, []
-        except mlir.Failure as error:
-            return None, [*found, *_diagnostics(error)] or [(None, str(error))]
+            return _read(data)
+        except mlir.ForeignSyntax:
+            from callmodule._ir import foreign_text
+
+            mlir.admit_foreign_dialects()
+            return _read(foreign_text.modernized(data.decode("latin-1")).encode("latin-1") if is_text else data)
+    except mlir.Rejection as error:
+        if isinstance(error, mlir.ForeignSyntax) and (name := error.unknown_dialect):
+            message = f"the module uses the dialect {name}, which jaxlib cannot read; lower it to StableHLO first"
+            raise ir.ModuleError(message, error.location) from None
+        if is_text or not verified_by_writer:
+            raise ir.ModuleError(gist(error), error.location) from None
+        raise CallModuleError(_explain(data, "; ".join(gist(text) for _, text in error.problems[:2]))) from None
+
+
+def _read(data: bytes) -> ir.Module:
+    with mlir.rejections():
+        module: ir.Module = mlir.deserialize(data) if stablehlo_version(data) else mlir.parse(data)
+        # VHLO that another tool printed or wrote has no version in its header.
+        if any(op.name.startswith("vhlo.") for op in ir.ops(module.body)):
+            module = mlir.deserialize(data)
+    return module
 
 
 def from_any_mlir(data: bytes) -> bytes:
@@ -102,10 +92,6 @@ def _explain(data: bytes, cause: str) -> str:
     )
 
 
-def _diagnostics(error: Exception) -> list[tuple[object, str]]:
-    return [(entry.location, entry.message) for entry in getattr(error, "error_diagnostics", ())]
-
-
 @contextlib.contextmanager
 def opened(data: bytes) -> Iterator[ir.Module]:
     """The module in a context of its own, so that threads share no IR and its memory is given back."""
@@ -127,12 +113,11 @@ def opened_export(export: Export) -> Iterator[ir.Module]:
 @contextlib.contextmanager
 def reported() -> Iterator[None]:
     """Turns MLIR's first diagnostic for a failure into a ModuleError."""
-    with mlir.diagnostics() as found:
-        try:
+    try:
+        with mlir.rejections():
             yield
-        except mlir.Failure as error:
-            location, message = next(iter([*found, *_diagnostics(error)]), (None, str(error)))
-            raise ir.ModuleError(gist(message), location) from None
+    except mlir.Rejection as error:
+        raise ir.ModuleError(gist(error), error.location) from None
 
 
 def verify(module: ir.Module) -> None:

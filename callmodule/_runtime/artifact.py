@@ -10,7 +10,7 @@ from callmodule._formats.bundles.manifest import Target
 from callmodule._formats.source import Source
 from callmodule._runtime.stores.disk_cache import DiskCache
 from callmodule._runtime.stores.weight_store import WeightStore
-from callmodule.errors import CallModuleError, about_file
+from callmodule.errors import CallModuleError, FileError
 
 
 class Artifact:
@@ -42,9 +42,9 @@ class Artifact:
         try:
             yield
         except CallModuleError as error:
-            if self.source.name is None or hasattr(error, "filename"):
+            if self.source.name is None or isinstance(error, FileError):
                 raise
-            raise about_file(self.source.name, f"{self.source.name}: {error}") from None
+            raise FileError(f"{self.source.name}: {error}") from None
 
     def read(self) -> Export:
         """The export is not kept, since it holds a second copy of the weights."""

@@ -11,14 +11,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from callmodule import _ir as ir
-from callmodule._compiler import evaluating, pipeline, workarounds
+from callmodule._compiler import pipeline, workarounds
 from callmodule._compiler.passes.lift_weights import Lifted, LiftWeights
 from callmodule._core.dtypes import Array
 from callmodule._core.log import log
 from callmodule._core.program import Export, Prepared, Request, Tuning
 from callmodule._core.signature import Spec
 from callmodule._core.weights import Weight
-from callmodule._ir import parsing
+from callmodule._ir import evaluating, parsing
 from callmodule._runtime import kernels
 from callmodule._runtime.executable import Compiled, Executable
 from callmodule._xla import backends, client

@@ -62,7 +62,7 @@ def is_unknown(target: str, devices: Devices) -> bool:
                 devices.first().compile(module, shardy=False)
             return False
         except client.Failure as error:
-            if not re.search(r"No (FFI handler )?registered|not registered|NOT_FOUND", str(error)):
+            if not registry.is_missing(error):
                 return False
     return True
 

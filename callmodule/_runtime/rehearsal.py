@@ -10,7 +10,7 @@ from callmodule._ir import parsing
 from callmodule._runtime import compiling
 from callmodule._xla import hlo, mlir
 from callmodule._xla.client import Devices
-from callmodule.errors import ArgumentError, CallModuleError, gist
+from callmodule.errors import ArgumentError, CallModuleError, DynamicShapeError, gist
 
 _SIZES = (2, 1, 12, 64, 224)
 
@@ -26,7 +26,7 @@ def verdict(prepared: Prepared, description: Description, devices: Devices) -> t
             _rehearse(prepared, description, request, devices)
         except ArgumentError as error:
             problem = problem or str(error)
-            if is_static or "dynamic shapes after refinement" in str(error):
+            if is_static or isinstance(error, DynamicShapeError):
                 return False, str(error)
         except CallModuleError as error:
             return False, str(error)

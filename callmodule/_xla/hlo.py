@@ -1,12 +1,25 @@
 """XLA's own parser and printer of HLO, and its conversions to and from StableHLO."""
 
+import re
+
 from jaxlib import _hlo, _jax
+
+from callmodule.errors import CallModuleError, gist
 
 Failure = (ValueError, RuntimeError)
 
 
 def parse(text: str) -> bytes:
-    return bytes(_hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto())
+    try:
+        return bytes(_hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto())
+    except Failure as error:
+        # Newer releases print this on topk, which in older ones is always stable.
+        older = re.sub(r"(\btopk\(.*), is_stable=\w+", r"\1", text)
+        if 'unexpected attribute "is_stable"' in str(error) and older != text:
+            return parse(older)
+        place = re.search(r"was parsing (\d+):\d+: error: (.*)", str(error))
+        cause = f"line {place[1]}: {gist(place[2])}" if place else gist(error)
+        raise CallModuleError(f"cannot parse the HLO text: {cause}") from None
 
 
 def to_text(proto: bytes, *, large_constants: bool = True) -> str:

@@ -1,6 +1,7 @@
 """The kernels behind custom calls: jaxlib's own, registered when a model needs them, and users'."""
 
 import importlib.util
+import re
 import threading
 from collections.abc import Iterable
 from typing import Any
@@ -39,6 +40,11 @@ def _load(name: str) -> None:
     # A LAPACK kernel that is registered but not initialised crashes the process.
     if hasattr(library, "initialize"):
         library.initialize()
+
+
+def is_missing(error: Exception) -> bool:
+    """Whether a compile failed for want of a kernel."""
+    return bool(re.search(r"No (FFI handler )?registered|not registered|NOT_FOUND", str(error)))
 
 
 def register(name: str, handler: Any, platform: str) -> None:

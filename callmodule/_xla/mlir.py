@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,6 +23,44 @@ stablehlo = _stablehlo
 Failure = (ir.MLIRError, ValueError, RuntimeError)
 """What these calls raise for a bad module."""
 NOT_UTF8 = "a name or a message in the module is not UTF-8, so the file is damaged; download or export it again"
+_UNKNOWN_DIALECT = r"""Dialect `(\w+)' not found|dialect '(\w+)' (?:is unknown|does not implement)"""
+_FOREIGN = rf"{_UNKNOWN_DIALECT}|unregistered dialect|dense array attribute|Dense\w+ArrayAttr|in property conversion"
+
+
+class Rejection(RuntimeError):
+    """What MLIR or XLA has against a module, as (location, message) pairs. The first is the cause."""
+
+    def __init__(self, *problems: tuple[Any, str]) -> None:
+        self.problems = problems
+        self.location, self.message = problems[0]
+        super().__init__(self.message)
+
+    @property
+    def op_name(self) -> str:
+        """Of the StableHLO op that the message names, if any."""
+        found = re.search(r"'(?:vhlo|stablehlo)\.(\w+?)(?:_v\d+)?'", self.message)
+        return f"stablehlo.{found[1]}" if found else ""
+
+
+class ForeignSyntax(Rejection):
+    """Another build of MLIR, with other dialects or of another age, may read the module."""
+
+    @property
+    def unknown_dialect(self) -> str:
+        found = re.search(_UNKNOWN_DIALECT, self.message)
+        return found[1] or found[2] if found else ""
+
+
+class NotStatic(Rejection):
+    """Refinement left a shape, or an assertion's operand, unknown."""
+
+
+class FalseAssertion(Rejection):
+    """The message is not XLA's own, so it is that of a shape assertion if the module has any."""
+
+
+class UnknownPass(ValueError):
+    pass
 
 
 @contextlib.contextmanager
@@ -77,8 +116,8 @@ def parse(data: bytes) -> Any:
 
 
 @contextlib.contextmanager
-def diagnostics() -> Iterator[list[tuple[Any, str]]]:
-    """Collects the (location, message) pairs that MLIR would print to stderr."""
+def rejections() -> Iterator[None]:
+    """Turns a failure into a Rejection, with the errors that MLIR would print to stderr."""
     found: list[tuple[Any, str]] = []
 
     def keep(diagnostic: Any) -> bool:
@@ -90,7 +129,13 @@ def diagnostics() -> Iterator[list[tuple[Any, str]]]:
         return True
 
     with ir.Context.current.attach_diagnostic_handler(keep):
-        yield found
+        try:
+            yield
+        except Failure as error:
+            found += [(entry.location, entry.message) for entry in getattr(error, "error_diagnostics", ())]
+            problems = found or [(None, str(error))]
+            is_foreign = any(re.search(_FOREIGN, message) for _, message in problems)
+            raise (ForeignSyntax if is_foreign else Rejection)(*problems) from None
 
 
 def deserialize(artifact: bytes) -> Any:
@@ -99,7 +144,8 @@ def deserialize(artifact: bytes) -> Any:
 
 def serialize(module: Any, version: str) -> bytes:
     """A portable artifact for that StableHLO version. It consumes `module`."""
-    return bytes(_stablehlo.serialize_portable_artifact(module, version, allow_other_dialects=True))
+    with rejections():
+        return bytes(_stablehlo.serialize_portable_artifact(module, version, allow_other_dialects=True))
 
 
 def bytecode(module: Any) -> bytes:
@@ -131,7 +177,12 @@ def _register_passes() -> None:
 
 def pass_manager(pipeline: str) -> Any:
     _register_passes()
-    return passmanager.PassManager.parse(f"builtin.module({pipeline})")
+    try:
+        return passmanager.PassManager.parse(f"builtin.module({pipeline})")
+    except ValueError as error:
+        if "does not refer to a registered pass" in str(error):
+            raise UnknownPass(*error.args) from None
+        raise
 
 
 def inline(callee: Any, operands: list[Any], location: Any) -> list[Any]:
@@ -141,11 +192,21 @@ def inline(callee: Any, operands: list[Any], location: Any) -> list[Any]:
 
 def refine(module: bytes, *, shardy: bool, must_be_static: bool = True) -> bytes:
     """Propagate main's static shapes, check the shape assertions, and require that nothing dynamic remains."""
-    return bytes(
-        _jax.mlir.refine_polymorphic_shapes(
-            module, enable_shape_assertions=True, validate_static_shapes=must_be_static, enable_shardy=shardy
-        )
-    )
+    options = {"enable_shape_assertions": True, "validate_static_shapes": must_be_static, "enable_shardy": shardy}
+    try:
+        return bytes(_jax.mlir.refine_polymorphic_shapes(module, **options))
+    except Failure as error:
+        raise _first_fault(str(error)) from None
+
+
+def _first_fault(report: str) -> Rejection:
+    """Refinement's report has a line for each fault: a location, `error:`, and the message."""
+    first = re.search(r"(?:-:(\d+):\d+: )?error: (.*?)(?=\n\S*:\d+(?::\d+)?: (?:note|error)|\Z)", report, re.DOTALL)
+    line, message = (first[1], first[2].strip()) if first else (None, report)
+    problem = (f'"-":{line}:0' if line else None, message)
+    if re.search("Module has dynamic shapes|expects static", report):
+        return NotStatic(problem)
+    return Rejection(problem) if re.match(r"'[\w.]+' op |expects ", message) else FalseAssertion(problem)
 
 
 def interpret(module: Any, arguments: list[Any]) -> list[Any]:

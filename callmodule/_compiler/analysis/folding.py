@@ -9,41 +9,20 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
+import numpy as np
+
 from callmodule import _ir as ir
 from callmodule._core import dtypes, sizes
-from callmodule._core.dtypes import DType
 from callmodule._core.sizes import Size
+from callmodule._ir import evaluating
 
 Elements: TypeAlias = tuple[Size, ...]
 """A tensor's elements, flat."""
 Formula: TypeAlias = Callable[[ir.Op, str, Sequence[Size]], Size | None]
 """It gives one element of an elementwise op's result, or None."""
-MOST_ELEMENTS = 64
 _opaque_names = itertools.count()
 
 
-def _divide(left: int, right: int) -> int:
-    """Towards zero, unlike Python."""
-    return abs(left) // abs(right) * (1 if (left < 0) == (right < 0) else -1)
-
-
-_ON_NUMBERS: dict[str, Callable[..., int]] = {
-    "abs": abs,
-    "add": operator.add,
-    "and": operator.and_,
-    "clamp": lambda low, value, high: min(max(value, low), high),
-    "convert": int,
-    "divide": _divide,
-    "maximum": max,
-    "minimum": min,
-    "multiply": operator.mul,
-    "negate": operator.neg,
-    "or": operator.or_,
-    "remainder": lambda left, right: left - _divide(left, right) * right,
-    "sign": lambda value: (value > 0) - (value < 0),
-    "subtract": operator.sub,
-    "xor": operator.xor,
-}
 _ON_SIZES: dict[str, Callable[[Size, Size], Size]] = {
     "add": operator.add,
     "multiply": operator.mul,
@@ -59,7 +38,7 @@ def opaque(operands: Sequence[Size] = ()) -> Size:
 
 def is_short(value: ir.Value) -> bool:
     count = ir.element_count(value.type)
-    return count is not None and count <= MOST_ELEMENTS
+    return count is not None and count <= evaluating.SHORT
 
 
 def is_followed(op: ir.Op) -> bool:
@@ -117,7 +96,7 @@ def _element(op: ir.Op, name: str, operands: Sequence[Size], formula: Formula | 
     numbers = [size.number for size in operands if size.number is not None]
     try:
         if len(numbers) == len(operands):
-            result = _on_numbers(op, name, numbers)
+            result = _on_numbers(op, numbers)
         else:
             result = (formula(op, name, operands) if formula else None) or _on_sizes(op, name, operands)
     except ArithmeticError:
@@ -125,20 +104,11 @@ def _element(op: ir.Op, name: str, operands: Sequence[Size], formula: Formula | 
     return opaque(operands) if result is None else result
 
 
-def _on_numbers(op: ir.Op, name: str, numbers: Sequence[int]) -> Size | None:
-    dtype = ir.dtype_of(op.result.type)
-    if name == "compare":
-        return sizes.constant(int(getattr(operator, ir.comparison(op).lower())(*numbers)))
-    if name == "not":
-        return _wrapped(not numbers[0] if dtype.kind == "b" else ~numbers[0], dtype)
-    return _wrapped(_ON_NUMBERS[name](*numbers), dtype) if name in _ON_NUMBERS else None
-
-
-def _wrapped(number: int, dtype: DType) -> Size:
-    if dtype.kind == "b":
-        return sizes.constant(int(bool(number)))
-    lowest, highest = dtypes.integer_range(dtype)
-    return sizes.constant((number - lowest) % (highest - lowest + 1) + lowest)
+def _on_numbers(op: ir.Op, numbers: Sequence[int]) -> Size | None:
+    if not evaluating.can_fold(op.result):
+        return None
+    arrays = [np.array(number, ir.dtype_of(value.type)) for number, value in zip(numbers, op.operands, strict=True)]
+    return None if (result := evaluating.exact(op, arrays)) is None else sizes.constant(int(result))
 
 
 def _on_sizes(op: ir.Op, name: str, operands: Sequence[Size]) -> Size | None:

@@ -33,8 +33,6 @@ class Batch(NamedTuple):
         """The operand with rows, repeated if it has none. A scalar can be given a `shape` for each row."""
         own = self.row_shape(operand)
         full = [self.size, *(own if shape is None else shape)]
-        if self.has(operand) and operand.type.shape == full:
-            return operand
         return ops.broadcast(operand, range(0 if self.has(operand) else 1, len(own) + 1), full)
 
     def rebuild(self, op: ir.Op, operands: Iterable[ir.Value], **attributes: Any) -> list[ir.Value]:
@@ -95,8 +93,7 @@ def naming_axes(attribute: str, *first: int) -> Rule:
 
 def along_dimension(op: ir.Op, batch: Batch) -> list[ir.Value]:
     axis = ir.integer(op, "dimension") if "dimension" in op.attributes else -1
-    dimension = ir.mlir.Attribute.parse(f"{axis % op.results[0].type.rank + 1} : i64")
-    return batch.rebuild(op, map(batch.rows, op.operands), dimension=dimension)
+    return batch.rebuild(op, map(batch.rows, op.operands), dimension=ir.i64(axis % op.results[0].type.rank + 1))
 
 
 def refuse(op: ir.Op, batch: Batch) -> None:

@@ -3,14 +3,11 @@
 import functools
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from callmodule import _ir as ir
 from callmodule._core.sizes import Factor, Size, constant
 from callmodule._core.spans import Span, Spans
 from callmodule._ir import array_ops as ops
-
-INDEX = np.dtype(np.int32)
+from callmodule._ir.sized import INDEX
 
 
 class Bucket:

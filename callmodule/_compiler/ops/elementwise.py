@@ -37,7 +37,7 @@ def _batch_norm(site: Site) -> Axes:
 def _map_batch_norm(op: ir.Op, batch: Batch) -> list[ir.Value]:
     if batch.has(*list(op.operands)[1:]):
         return row_by_row(op, batch)
-    along = ir.mlir.Attribute.parse(f"{ir.integer(op, 'feature_index') + 1} : i64")
+    along = ir.i64(ir.integer(op, "feature_index") + 1)
     return batch.rebuild(op, op.operands, feature_index=along)
 
 

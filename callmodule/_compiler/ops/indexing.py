@@ -9,11 +9,12 @@ from callmodule._compiler.ops.batch import (
     Batch,
     shifted,
 )
-from callmodule._compiler.ops.bucket import INDEX, Bucket, index
+from callmodule._compiler.ops.bucket import Bucket, index
 from callmodule._compiler.ops.record import Op
 from callmodule._compiler.ops.site import Axes, Dims, Link, Site, sizes_of
 from callmodule._core.sizes import ONE, Size, constant
 from callmodule._ir import array_ops as ops
+from callmodule._ir.sized import INDEX
 from callmodule._xla.mlir import stablehlo
 
 
@@ -85,7 +86,7 @@ def _last_starts(bucket: Bucket, site: Site, found: Lookup, indices: ir.Value) -
         return None
     lasts = [bucket.true(shape[axis] - found.window[axis]) for axis in found.indexed]
     if len(lasts) == 1:
-        return padded.spread(lasts[0], indices)
+        return ops.spread(lasts[0], indices)
     vector = ops.concatenate([ops.reshape(last, [1]) for last in lasts], 0)
     return ops.broadcast(vector, [found.vector_axis], indices.type.shape)
 
@@ -100,7 +101,7 @@ def _forget_promises(op: ir.Op) -> None:
 def _mask_gather(bucket: Bucket, site: Site) -> None:
     op, found = site.op, lookup(site)
     if (lasts := _last_starts(bucket, site, found, op.operands[1])) is not None:
-        op.operands[1] = ops.apply("minimum", padded.as_index(op.operands[1]), lasts)
+        op.operands[1] = ops.apply("minimum", ops.as_index(op.operands[1]), lasts)
     op.operands[0] = padded.with_room(bucket, op.operands[0], site.operands[0], found.window)
     if op.name == "stablehlo.dynamic_gather":
         padded.set_sizes(op, 2, bucket.rooms(found.window))
@@ -157,10 +158,10 @@ def _mask_scatter(bucket: Bucket, site: Site) -> Sequence[ir.Value] | None:
     indices = op.operands[count]
     masks = [padded.is_real(bucket, indices.type.shape, enumerate(site.operands[count]))]
     if (lasts := _last_starts(bucket, site, found, indices)) is not None:
-        masks.append(ir.compare("LE", padded.as_index(indices), lasts))
+        masks.append(ir.compare("LE", ops.as_index(indices), lasts))
     for mask in (mask for mask in masks if mask is not None and found.indexed):
         # XLA drops an update whose index is out of bounds.
-        indices = ops.apply("select", mask, padded.as_index(indices), padded.spread(index(-1), indices))
+        indices = ops.apply("select", mask, ops.as_index(indices), ops.spread(index(-1), indices))
         _forget_promises(op)
     olds = [padded.with_room(bucket, value, shape, found.window) for value in list(op.operands)[:count]]
     padded.set_operands(op, [*olds, indices])
@@ -176,7 +177,7 @@ def _mask_scatter(bucket: Bucket, site: Site) -> Sequence[ir.Value] | None:
     for axis in partial:
         end = ops.apply("add", _start(found, indices, axis), bucket.true(found.window[axis]))
         places = padded.positions(olds[0].type.shape[axis])
-        is_before = ops.broadcast(ir.compare("LT", places, padded.spread(end, places)), [axis], olds[0].type.shape)
+        is_before = ops.broadcast(ir.compare("LT", places, ops.spread(end, places)), [axis], olds[0].type.shape)
         news = [ops.apply("select", is_before, new, old) for new, old in zip(news, olds, strict=True)]
     return news
 

@@ -173,7 +173,7 @@ def _map_approx_top_k(op: ir.Op, batch: Batch) -> list[ir.Value]:
     if batch.has(*operands[count:]):
         return row_by_row(op, batch)
     config = {entry.name: entry.attr for entry in op.attributes[_CONFIG]}
-    config["reduction_dim"] = ir.mlir.Attribute.parse(f"{_reduced_axis(op, op.results[0].type.rank) + 1} : i64")
+    config["reduction_dim"] = ir.i64(_reduced_axis(op, op.results[0].type.rank) + 1)
     return batch.rebuild(
         op, [*map(batch.rows, operands[:count]), *operands[count:]], **{_CONFIG: ir.mlir.DictAttr.get(config)}
     )

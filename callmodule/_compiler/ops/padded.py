@@ -1,23 +1,19 @@
 """The few things that every rule does to a padded value."""
 
-import functools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from callmodule import _ir as ir
-from callmodule._compiler.ops.bucket import INDEX, Bucket, index
+from callmodule._compiler.ops.bucket import Bucket, index
 from callmodule._compiler.ops.site import Site
 from callmodule._core.sizes import Size
 from callmodule._ir import array_ops as ops
+from callmodule._ir.sized import INDEX
 
 
 def zero(like: ir.Value) -> ir.Value:
     return ir.scalar(0, ir.dtype_of(like.type))
-
-
-def spread(scalar: ir.Value, like: ir.Value) -> ir.Value:
-    return ops.broadcast(scalar, [], like.type.shape)
 
 
 def fit(value: ir.Value, shape: Sequence[int]) -> ir.Value:
@@ -43,9 +39,9 @@ def is_real(bucket: Bucket, shape: Sequence[int], sizes: Iterable[tuple[int, Siz
     for axis, size in sizes:
         if bucket.span(size).least < shape[axis]:
             places = positions(shape[axis])
-            mask = ir.compare("LT", places, spread(bucket.true(size), places))
-            masks.append(mask if len(shape) == 1 else ops.broadcast(mask, [axis], shape))
-    return functools.reduce(lambda left, right: ops.apply("and", left, right), masks) if masks else None
+            mask = ir.compare("LT", places, ops.spread(bucket.true(size), places))
+            masks.append(ops.broadcast(mask, [axis], shape))
+    return ops.fold("and", masks) if masks else None
 
 
 def masked(
@@ -54,7 +50,7 @@ def masked(
     """The value with `fill`, or zero, past the true size of each given axis."""
     if (mask := is_real(bucket, value.type.shape, sizes)) is None:
         return value
-    return ops.apply("select", mask, value, spread(zero(value) if fill is None else fill, value))
+    return ops.apply("select", mask, value, ops.spread(zero(value) if fill is None else fill, value))
 
 
 def shifted(bucket: Bucket, value: ir.Value, axis: int, by: Size, count: int, fill: ir.Value) -> ir.Value:
@@ -77,15 +73,6 @@ def with_room(bucket: Bucket, value: ir.Value, shape: Sequence[Size], part: Sequ
     """The value with so much room that XLA does not move a padded part that lies inside its true shape."""
     needed = [bucket.span(size - own).most + bucket.room(own) for size, own in zip(shape, part, strict=True)]
     return fit(value, list(map(max, value.type.shape, needed)))
-
-
-def as_index(value: ir.Value) -> ir.Value:
-    """Integers of any type as INDEX. One that does not fit stays out of any array's bounds."""
-    dtype, limits = ir.dtype_of(value.type), np.iinfo(INDEX)
-    if dtype.itemsize > 4 or dtype == np.uint32:
-        low, high = (spread(ir.scalar(bound, dtype), value) for bound in (-(dtype.kind == "i"), limits.max))
-        value = ops.apply("clamp", low, value, high)
-    return ops.convert(value, INDEX)
 
 
 def set_operands(op: ir.Op, values: Iterable[ir.Value], first: int = 0) -> None:

@@ -15,11 +15,12 @@ from callmodule._compiler.ops.batch import (
     same_op,
     shifted,
 )
-from callmodule._compiler.ops.bucket import INDEX, Bucket
+from callmodule._compiler.ops.bucket import Bucket
 from callmodule._compiler.ops.record import Op
 from callmodule._compiler.ops.site import WORKS_ALONG, Axes, Site
 from callmodule._core.sizes import Size, constant
 from callmodule._ir import array_ops as ops
+from callmodule._ir.sized import INDEX
 
 _IDENTITIES = {"add": 0, "multiply": 1, "xor": 0}
 _LOG_ADD_EXP = (

@@ -88,7 +88,7 @@ def _product(shape: Dims) -> Size:
 def _mask_reshape(bucket: Bucket, site: Site) -> ir.Value:
     value, rooms = site.op.operands[0], bucket.rooms(site.results[0])
     if 0 in rooms or 0 in value.type.shape:
-        return ir.splat(0, rooms, ir.dtype_of(value.type))
+        return ops.full(rooms, 0, ir.dtype_of(value.type))
     groups = _groups(bucket, site.operands[0], site.results[0])
     # The lengths of the groups, once each is one axis.
     olds, news = ([math.prod(bucket.rooms(dims)) for dims in side] for side in zip(*groups, strict=True))
@@ -128,13 +128,13 @@ def _sources(bucket: Bucket, old: Dims, new: Dims) -> ir.Value:
 
     def rebased(number: ir.Value, digits: list[ir.Value], bases: list[ir.Value]) -> ir.Value:
         """Split the number into one index for each axis by `digits`, and join those by `bases`."""
-        total, weight = padded.spread(index(0), places), index(1)
+        total, weight = ops.spread(index(0), places), index(1)
         for digit, base in zip(reversed(digits), reversed(bases), strict=True):
-            own = ops.apply("remainder", number, padded.spread(digit, places))
-            total = ops.apply("add", total, ops.apply("multiply", own, padded.spread(weight, places)))
-            number = ops.apply("divide", number, padded.spread(digit, places))
+            own = ops.apply("remainder", number, ops.spread(digit, places))
+            total = ops.apply("add", total, ops.apply("multiply", own, ops.spread(weight, places)))
+            number = ops.apply("divide", number, ops.spread(digit, places))
             weight = ops.apply("multiply", weight, base)
-        return ops.apply("add", total, ops.apply("multiply", number, padded.spread(weight, places)))
+        return ops.apply("add", total, ops.apply("multiply", number, ops.spread(weight, places)))
 
     def inner(dims: Dims) -> tuple[list[ir.Value], list[ir.Value]]:
         return [index(bucket.room(size)) for size in dims[1:]], [

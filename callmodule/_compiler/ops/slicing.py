@@ -14,12 +14,13 @@ from callmodule._compiler.ops.batch import (
     prefixed,
     shifted,
 )
-from callmodule._compiler.ops.bucket import INDEX, Bucket, index
+from callmodule._compiler.ops.bucket import Bucket, index
 from callmodule._compiler.ops.record import Op
 from callmodule._compiler.ops.site import Axes, Dims, Link, Site
 from callmodule._core import dtypes
 from callmodule._core.sizes import ONE, ZERO, Size, constant
 from callmodule._ir import array_ops as ops
+from callmodule._ir.sized import INDEX
 from callmodule._xla.mlir import stablehlo
 
 
@@ -81,7 +82,7 @@ def _clamped(bucket: Bucket, site: Site, starts: Sequence[ir.Value], part: Seque
     return [
         index(0)
         if bucket.equal(size, own)
-        else ops.apply("clamp", index(0), padded.as_index(start), bucket.true(size - own))
+        else ops.apply("clamp", index(0), ops.as_index(start), bucket.true(size - own))
         for start, size, own in zip(starts, site.operands[0], part, strict=True)
     ]
 
@@ -181,7 +182,7 @@ def _map_pad(op: ir.Op, batch: Batch) -> list[ir.Value]:
     # A pad takes one scalar, so each row's own is selected afterwards.
     shape, boolean = op.result.type.shape, np.dtype(bool)
     (padded,) = batch.rebuild(op, [batch.rows(value), ir.scalar(0, ir.dtype_of(value.type))], **amounts)
-    trues = ir.splat(True, [batch.size, *batch.row_shape(value)], boolean)
+    trues = ops.full([batch.size, *batch.row_shape(value)], True, boolean)
     is_data = ir.emit(
         "pad", [trues, ir.scalar(False, boolean)], ir.tensor_type((batch.size, *shape), boolean), **amounts
     )
@@ -215,7 +216,7 @@ def _reverse(site: Site) -> Axes:
 
 def _mask_reverse(bucket: Bucket, site: Site) -> ir.Value:
     axes, value = ir.integers(site.op, "dimensions"), site.op.operands[0]
-    value = ir.emit("reverse", [value], value.type, dimensions=ir.axes(axes))
+    value = ops.reverse(value, axes)
     for axis in axes:
         size, room = site.operands[0][axis], value.type.shape[axis]
         if bucket.varies(size):

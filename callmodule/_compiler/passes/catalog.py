@@ -167,7 +167,7 @@ def _native(name: str, options: str) -> _Native:
                 mlir.pass_manager(pipeline)
                 return _Native(pipeline)
             except ValueError as error:
-                problem = str(error)
-    if "does not refer to a registered pass" in problem:
+                is_unknown = isinstance(error, mlir.UnknownPass)
+    if is_unknown:
         raise CallModuleError(f"there is no pass {name!r}, here or in this jaxlib; --list-passes shows ours")
     raise CallModuleError(f"bad options for --{name}: {options}")

@@ -6,7 +6,7 @@ from typing import ClassVar
 from callmodule import _ir as ir
 from callmodule._compiler.analysis.shapes import Analysis
 from callmodule._compiler.ops import padded, record_for
-from callmodule._compiler.ops.bucket import INDEX, Bucket, index
+from callmodule._compiler.ops.bucket import Bucket, index
 from callmodule._compiler.ops.site import Dims, Site, Unfollowed
 from callmodule._core import dims, signature
 from callmodule._core.program import Parameter
@@ -14,6 +14,7 @@ from callmodule._core.signature import SpecShape
 from callmodule._core.spans import Span
 from callmodule._ir import array_ops as ops
 from callmodule._ir import parsing
+from callmodule._ir.sized import INDEX
 from callmodule.errors import listed
 
 

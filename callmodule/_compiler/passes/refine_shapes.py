@@ -1,3 +1,4 @@
+import contextlib
 import re
 from dataclasses import dataclass
 from typing import ClassVar
@@ -6,6 +7,7 @@ from callmodule import _ir as ir
 from callmodule._compiler.passes import shard_map_sizes
 from callmodule._compiler.passes.validate import check_element_counts
 from callmodule._ir import ModuleError, parsing
+from callmodule._ir.evaluating import known
 from callmodule._xla import mlir
 from callmodule.errors import gist
 
@@ -15,6 +17,10 @@ _CAUSE = "Shapes may depend on the sizes of the arguments, and on their values o
 
 class AssertionFailure(ModuleError):
     """One of the module's own shape assertions is false."""
+
+
+class StaysDynamic(ModuleError):
+    """A shape depends on data, with no bound."""
 
 
 @dataclass(frozen=True)
@@ -35,8 +41,10 @@ class RefineShapes:
         try:
             shard_map_sizes.resolve(module)
             refined = _refined(module)
-        except mlir.Failure as error:
-            raise _explain(str(error), module) from None
+        except mlir.Rejection as error:
+            if isinstance(error, mlir.FalseAssertion) and ir.custom_calls(module, "shape_assertion"):
+                raise AssertionFailure(error.message, error.location) from None
+            raise ModuleError(f"the module's shapes cannot be refined: {gist(error)}", error.location) from None
         for op in ir.ops(module.body):
             op.erase()
         for op in ir.ops(refined.body):
@@ -81,12 +89,9 @@ class RefineShapes:
 def _refined(module: ir.Module) -> ir.Module:
     shardy, has_bounds = ir.uses_shardy(module), bool(ir.walk(module, "stablehlo.set_dimension_size"))
     data = mlir.bytecode(module)
-    try:
-        if not has_bounds:
+    if not has_bounds:
+        with contextlib.suppress(mlir.NotStatic):
             return parsing.parse(mlir.refine(data, shardy=shardy))
-    except mlir.Failure as error:
-        if not re.search("Module has dynamic shapes|expects static", str(error)):
-            raise
     # An assertion must wait until all that it needs is folded.
     _retarget(module := parsing.parse(data), "shape_assertion", _WAITING)
     while True:
@@ -98,7 +103,7 @@ def _refined(module: ir.Module) -> ir.Module:
     for op in ir.walk(module):
         if any(map(_is_unbounded, op.results.types)):
             message = f"the module has dynamic shapes after refinement: '{op.name}' op has dynamic shapes"
-            raise ModuleError(f"{message}. {_CAUSE}", op.location)
+            raise StaysDynamic(f"{message}. {_CAUSE}", op.location)
     return module
 
 
@@ -110,8 +115,6 @@ def _retarget(module: ir.Module, old: str, new: str) -> bool:
 
 def _fold_more(module: ir.Module) -> bool:
     """XLA does not follow a size through floats, as in `int(height * 0.875)`, nor through every integer op."""
-    from callmodule._ir.known import known
-
     count = 0
     for op in ir.walk(module):
         is_open = len(op.results) == 1 and op.name != ir.CONSTANT and re.search(r"[<x]i\d+>", str(op.result.type))
@@ -126,9 +129,8 @@ def _is_static(module: ir.Module) -> bool:
     """Decided from the ops and types, since some exporters leave out `jax.uses_shape_polymorphism`."""
     types = set(ir.body(ir.main(module)).arguments.types)
     for op in ir.walk(module):
-        if (ir.shape_operands(op) and not any(map(ir.bounds_of, op.results.types))) or ir.target(
-            op
-        ) == "shape_assertion":
+        needs_sizes = ir.shape_operands(op) and not any(map(ir.bounds_of, op.results.types))
+        if needs_sizes or ir.target(op) == "shape_assertion":
             return False
         types.update(op.results.types)
     return not any(map(_is_unbounded, types))
@@ -138,13 +140,3 @@ def _is_unbounded(type_: ir.Type) -> bool:
     if isinstance(type_, ir.mlir.TupleType):
         return any(map(_is_unbounded, ir.tuple_types(type_)))
     return bool(re.search(r"[<x][?*]x", str(type_))) and min(ir.bounds_of(type_) or [-1]) < 0
-
-
-def _explain(report: str, module: ir.Module) -> ModuleError:
-    """XLA's report has a line for each fault: a location, `error:`, and the message."""
-    first = re.search(r"(?:-:(\d+):\d+: )?error: (.*?)(?=\n\S*:\d+(?::\d+)?: (?:note|error)|\Z)", report, re.DOTALL)
-    line, message = (first[1], first[2].strip()) if first else (None, report)
-    location = f'"-":{line}:0' if line else None
-    if ir.custom_calls(module, "shape_assertion") and not re.match(r"'[\w.]+' op |expects ", message):
-        return AssertionFailure(message, location)
-    return ModuleError(f"the module's shapes cannot be refined: {gist(message)}", location)

@@ -16,7 +16,7 @@ from callmodule._formats.bundles import manifest
 from callmodule._formats.bundles.manifest import Function, Manifest
 from callmodule._formats.sealed import SealedFile
 from callmodule._formats.source import BUNDLE_MARK
-from callmodule.errors import CallModuleError, about_file
+from callmodule.errors import CallModuleError, FileError
 
 _VERIFIED_AT_ONCE = 32 << 20
 """A larger bundle's weights are verified while its first executable loads."""
@@ -33,7 +33,7 @@ class Bundle:
             self.version: int = head["version"]
             if self.version > manifest.VERSION:
                 why = f"has version {self.version} of the format, and this release reads up to {manifest.VERSION}"
-                raise about_file(name, f"{name} {why}; upgrade callmodule")
+                raise FileError(f"{name} {why}; upgrade callmodule")
             content = json.loads(self._verified(manifest.MEMBER, head["manifest"]).tobytes())
             data = [self._verified(f"data/{digest}", digest) for digest in content["data"]]
             self.manifest: Manifest = records.decode(content["bundle"], data)
@@ -41,7 +41,7 @@ class Bundle:
                 raise ValueError("a weight is cut short")
         except (struct.error, LookupError, ValueError, TypeError, RecursionError) as error:
             why = f"it has no member {error}" if isinstance(error, KeyError) else str(error)
-            raise about_file(name, f"{name} is truncated or damaged ({why}). Copy or make it again") from None
+            raise FileError(f"{name} is truncated or damaged ({why}). Copy or make it again") from None
         if len(self.file.data) <= _VERIFIED_AT_ONCE:
             self.file.verify()
 

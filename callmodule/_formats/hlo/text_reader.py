@@ -4,7 +4,7 @@ import re
 
 from callmodule._ir import nesting
 from callmodule._xla import hlo
-from callmodule.errors import CallModuleError, gist
+from callmodule.errors import CallModuleError
 
 _COMPARISONS = {
     "equal-to": "EQ",
@@ -40,16 +40,7 @@ def parse(text: str) -> bytes:
     old = list(re.finditer(rf"(?<=[\]}}\s])({'|'.join(_COMPARISONS)})\(([^()]*)\)", code))
     for found in reversed(old):
         text = f"{text[: found.start()]}compare({found[2]}), direction={_COMPARISONS[found[1]]}{text[found.end() :]}"
-    try:
-        return hlo.parse(text)
-    except hlo.Failure as error:
-        # Newer releases print this on topk, which in older ones is always stable.
-        older = re.sub(r"(\btopk\(.*), is_stable=\w+", r"\1", text)
-        if 'unexpected attribute "is_stable"' in str(error) and older != text:
-            return parse(older)
-        place = re.search(r"was parsing (\d+):\d+: error: (.*)", str(error))
-        cause = f"line {place[1]}: {gist(place[2])}" if place else gist(error)
-        raise CallModuleError(f"cannot parse the HLO text: {cause}") from None
+    return hlo.parse(text)
 
 
 def _fault(code: str, position: int, why: str) -> CallModuleError:

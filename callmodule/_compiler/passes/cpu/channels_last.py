@@ -132,7 +132,7 @@ def _sink(op: ir.Op, order: list[int], sinking: set[ir.Value]) -> None:
     if op.name == "stablehlo.reduce":
         new.attributes["dimensions"] = ir.axes(sorted(map(order.index, reduced)))
     elif op.name == "stablehlo.concatenate":
-        new.attributes["dimension"] = ir.mlir.Attribute.parse(f"{order.index(ir.integer(op, 'dimension'))} : i64")
+        new.attributes["dimension"] = ir.i64(order.index(ir.integer(op, "dimension")))
     elif op.name == "stablehlo.reduce_window":
         new.attributes["padding"] = ir.dense(np.array(ir.window(op).padding, np.int64)[order])
     for name in _PER_AXIS.get(op.name, ()):

@@ -4,9 +4,9 @@ from typing import ClassVar
 import numpy as np
 
 from callmodule import _ir as ir
-from callmodule._compiler import evaluating
 from callmodule._compiler.analysis.fixed import Fixed, can_take_weights
 from callmodule._compiler.passes.layouts import stored
+from callmodule._ir import evaluating
 
 
 @dataclass(frozen=True)

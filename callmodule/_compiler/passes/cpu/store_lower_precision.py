@@ -5,12 +5,12 @@ from typing import ClassVar
 import numpy as np
 
 from callmodule import _ir as ir
-from callmodule._compiler import evaluating
 from callmodule._compiler.analysis.fixed import FLOAT32, Fixed, can_take_weights, is_float32
 from callmodule._compiler.passes.layouts import stored
 from callmodule._core import dtypes
 from callmodule._core.program import PRECISIONS
 from callmodule._ir import array_ops as ops
+from callmodule._ir import evaluating
 
 _MOST_SUMMED = 2**17
 """A longer sum of products of two int8 values could overflow int32."""
@@ -95,7 +95,7 @@ def quantized(matrix: ir.Value, axis: int) -> tuple[ir.Value, ir.Value]:
     """The matrix in int8, and a scale for each index of `axis`. It is 0 for zeros, and not finite unless all are."""
     shape = matrix.type.shape
     (largest,) = ir.reduce([ops.apply("abs", matrix)], [ir.scalar(0, FLOAT32)], [1 - axis], ["maximum"])
-    top = ir.splat(127, largest.type.shape, FLOAT32)
+    top = ops.full(largest.type.shape, 127, FLOAT32)
     scaled = ops.apply("multiply", matrix, ops.broadcast(ops.apply("divide", top, largest), [axis], shape))
     codes = ops.convert(ops.apply("round_nearest_even", scaled), np.dtype(np.int8))
     return codes, ops.apply("divide", largest, top)

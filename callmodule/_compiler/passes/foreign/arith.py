@@ -10,7 +10,7 @@ from callmodule._core import dtypes
 from callmodule._core.dtypes import DType
 from callmodule._ir import array_ops as ops
 from callmodule._ir import sized
-from callmodule._ir.known import known
+from callmodule._ir.evaluating import known
 
 _BOOL, _BYTE = np.dtype(bool), np.dtype(np.int8)
 _PREDICATES = ("EQ", "NE", "LT", "LE", "GT", "GE", "LT", "LE", "GT", "GE")
@@ -62,7 +62,7 @@ def _as(value: ir.Value, dtype: DType) -> ir.Value:
     """A conversion to one bit keeps the lowest, where StableHLO's would ask whether any is set."""
     if dtype == _BOOL != ir.dtype_of(value.type):
         value = ops.convert(value, _BYTE)
-        value = ops.apply("and", value, sized.full_like(value, 1))
+        value = ops.apply("and", value, ops.full_like(value, 1))
     return ops.convert(value, dtype)
 
 
@@ -75,12 +75,12 @@ def _on_integers(name: str, read: Callable[..., list[ir.Value]]) -> Rule:
 
 
 def rounded_quotient(left: ir.Value, right: ir.Value, is_up: bool) -> ir.Value:
-    if known(right) is not None and sized.elements(right) == [1]:
+    if known(right) is not None and ops.elements(right) == [1]:
         return left
     rest, dtype = ops.apply("remainder", left, right), ir.dtype_of(left.type)
     if dtypes.integer_range(dtype)[0] < 0:
         rest = ops.apply("multiply", ops.apply("sign", rest), ops.apply("sign", right))
-    is_off = ir.compare("GT" if is_up else "LT", rest, sized.full_like(left, 0))
+    is_off = ir.compare("GT" if is_up else "LT", rest, ops.full_like(left, 0))
     return ops.apply("add" if is_up else "subtract", ops.apply("divide", left, right), ops.convert(is_off, dtype))
 
 

@@ -1,6 +1,5 @@
 """Going between a value with bounded sizes and the static array that holds it, padding included."""
 
-import functools
 from collections.abc import Sequence
 
 from callmodule import _ir as ir
@@ -36,17 +35,15 @@ def _with_size(value: ir.Value, axis: int, size: Size, bounds: Sequence[int], va
     limits = ", ".join(str(bound) if at in varying else "?" for at, bound in enumerate(bounds))
     encoding = f", #stablehlo.bounds<{limits}>" if varying else ""
     type_ = ir.mlir.Type.parse(f"tensor<{sizes}{value.type.element_type}{encoding}>")
-    return ir.emit("set_dimension_size", [value, sized.as_scalar(size)], type_, dimension=sized.i64(axis))
+    return ir.emit("set_dimension_size", [value, sized.as_scalar(size)], type_, dimension=ir.i64(axis))
 
 
 def masked(value: ir.Value, sizes: dict[int, Size], fill: ir.Value) -> ir.Value:
     """A static value with `fill`, which is a scalar or has its shape, past the true size of each given axis."""
-    shape = value.type.shape
     masks = [
-        ir.compare("LT", ops.iota(shape, axis, sized.INDEX), ops.broadcast(sized.as_scalar(size), [], shape))
+        ir.compare("LT", ops.iota(value.type.shape, axis, sized.INDEX), ops.spread(sized.as_scalar(size), value))
         for axis, size in sizes.items()
     ]
-    if not masks:
-        return value
-    is_real = functools.reduce(functools.partial(ops.apply, "and"), masks)
-    return ops.apply("select", is_real, value, sized.broadcast(fill, shape))
+    return (
+        ops.apply("select", ops.fold("and", masks), value, ops.broadcast_to(fill, value.type.shape)) if masks else value
+    )

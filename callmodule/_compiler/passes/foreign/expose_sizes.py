@@ -3,6 +3,7 @@ from typing import ClassVar
 
 from callmodule import _ir as ir
 from callmodule._compiler.passes.foreign.bounded import with_padding
+from callmodule._ir import array_ops as ops
 from callmodule._ir import sized
 
 
@@ -23,7 +24,7 @@ class ExposeSizes:
         with ir.before(end):
             for position, value in enumerate(end.operands):
                 if ir.bounds_of(value.type):
-                    shapes[position] = sized.vector(sized.sizes_of(value))
+                    shapes[position] = ops.vector(sized.sizes_of(value))
                     values[position] = with_padding(value)
         if not shapes:
             ir.decline(main, "no result has a bounded size")

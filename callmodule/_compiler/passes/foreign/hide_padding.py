@@ -6,7 +6,6 @@ from typing import ClassVar
 
 from callmodule import _ir as ir
 from callmodule._compiler.passes.foreign.bounded import masked, varying_axes, with_padding, with_sizes
-from callmodule._core import dtypes
 from callmodule._ir import array_ops as ops
 from callmodule._ir import sized
 from callmodule._ir.sized import Size, combine
@@ -119,17 +118,10 @@ def _finish(op: ir.Op, values: Sequence[ir.Value], sizes: Sequence[Size]) -> Non
     ir.replace(op, cut)
 
 
-def _as_index(value: ir.Value) -> ir.Value:
-    """Integers of any type as sizes. One that does not fit stays outside any array."""
-    least, most = dtypes.integer_range(dtype := ir.dtype_of(value.type))
-    low, high = (ir.splat(end, value.type.shape, dtype) for end in (max(least, -1), min(most, 2**31 - 1)))
-    return ops.convert(ops.apply("clamp", low, value, high), sized.INDEX)
-
-
 def _inside(starts: Sequence[ir.Value], sizes: Sequence[Size], part: Sequence[Size]) -> list[ir.Value]:
     """Where a part starts, once it is moved inside the true shape."""
     return [
-        sized.as_scalar(combine("maximum", combine("minimum", _as_index(start), combine("subtract", size, own)), 0))
+        sized.as_scalar(combine("maximum", combine("minimum", ops.as_index(start), combine("subtract", size, own)), 0))
         for start, size, own in zip(starts, sizes, part, strict=True)
     ]
 
@@ -169,7 +161,7 @@ def _per_index(numbers: Sequence[Size], indices: ir.Value, vector_axis: int) -> 
     """A number for each entry of an index vector, in the shape of the indices."""
     if vector_axis == indices.type.rank:
         return ops.broadcast(sized.as_scalar(numbers[0]), [], indices.type.shape)
-    return ops.broadcast(sized.vector(numbers), [vector_axis], indices.type.shape)
+    return ops.broadcast(ops.vector(numbers), [vector_axis], indices.type.shape)
 
 
 def _forget_promises(op: ir.Op) -> None:
@@ -184,7 +176,7 @@ def _gather(op: ir.Op) -> None:
     sizes, batch = sized.sizes_of(value), sized.sizes_of(indices)
     for axis, paired in zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True):
         batch[paired] = combine("minimum", batch[paired], sizes[axis])
-    indices = _as_index(with_padding(indices))
+    indices = ops.as_index(with_padding(indices))
     lasts = [combine("subtract", sizes[axis], window[axis]) for axis in numbers.start_index_map]
     indices = ops.apply("minimum", indices, _per_index(lasts, indices, numbers.index_vector_dim))
     kept = [
@@ -211,10 +203,10 @@ def _scatter(op: ir.Op) -> None:
     for axis, size in zip([at for at in range(len(batch)) if at != numbers.index_vector_dim], spread, strict=True):
         batch[axis] = combine("minimum", batch[axis], size)
     # XLA drops an update that is not all inside the array, so one at -1 is dropped.
-    indices, nowhere = _as_index(with_padding(indices)), sized.as_scalar(-1)
+    indices, nowhere = ops.as_index(with_padding(indices)), sized.as_scalar(-1)
     lasts = [combine("subtract", sizes[axis], window[axis]) for axis in indexed]
     fits = ir.compare("LE", indices, _per_index(lasts, indices, numbers.index_vector_dim))
-    indices = ops.apply("select", fits, indices, sized.broadcast(nowhere, indices.type.shape))
+    indices = ops.apply("select", fits, indices, ops.broadcast_to(nowhere, indices.type.shape))
     _forget_promises(op)
     news = _on_padded(op, [*olds, masked(indices, _varying(batch), nowhere), *updates])
     _finish(op, [masked(new, _varying(window), with_padding(old)) for new, old in zip(news, olds, strict=True)], sizes)
@@ -227,7 +219,7 @@ def _reduce(op: ir.Op) -> None:
         return
     total = ir.rebuild(op, [op.operands[0], ir.scalar(_IDENTITIES[name], ir.dtype_of(start.type))], op.results.types)
     sizes, value = sized.sizes_of(total.result), with_padding(total.result)
-    start = sized.broadcast(ops.convert(start, ir.dtype_of(value.type)), value.type.shape)
+    start = ops.broadcast_to(ops.convert(start, ir.dtype_of(value.type)), value.type.shape)
     _finish(op, [ops.apply(name, value, start)], sizes)
 
 
@@ -236,8 +228,8 @@ def _count_of_windows(op: ir.Op, sizes: Sequence[Size]) -> list[Size]:
     for size, length, stride, edges, gap, dilation in zip(
         sizes, ir.integers(op, "window_dimensions"), *ir.window(op), strict=True
     ):
-        dilated = combine("maximum", combine("subtract", combine("multiply", size, gap), gap - 1), 0)
-        counts.append(_count_of_steps(combine("add", dilated, sum(edges) - (length - 1) * dilation), stride))
+        extent = combine("add", sized.dilated(size, gap), sum(edges) - (length - 1) * dilation)
+        counts.append(_count_of_steps(extent, stride))
     return counts
 
 
@@ -264,7 +256,7 @@ def _reshape(op: ir.Op) -> None:
     value, varying, shape = op.operands[0], varying_axes(op.result.type), op.result.type.shape
     if len(varying) == 1 and (others := math.prod(size for size in shape if size >= 0)):
         length = combine("divide", sized.fold("multiply", sized.sizes_of(value), 1), others)
-        sizes = sized.vector([size if size >= 0 else length for size in shape])
+        sizes = ops.vector([size if size >= 0 else length for size in shape])
         ir.replace(op, [ir.emit("dynamic_reshape", [value, sizes], op.result.type)])
 
 

@@ -1,4 +1,3 @@
-import functools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -28,21 +27,8 @@ _I64 = np.dtype(np.int64)
 _ON_SIZES = {"shape.add": "add", "shape.max": "maximum", "shape.min": "minimum", "shape.mul": "multiply"}
 _SAME = ("from_extent_tensor", "to_extent_tensor", "index_to_size", "size_to_index", "value_as_shape", "any")
 _BROADCASTING = (
-    *(
-        "add",
-        "and",
-        "atan2",
-        "compare",
-        "complex",
-        "divide",
-        "maximum",
-        "minimum",
-        "multiply",
-        "or",
-        "power",
-        "remainder",
-    ),
-    *("select", "shift_left", "shift_right_arithmetic", "shift_right_logical", "subtract", "xor"),
+    *("add", "and", "atan2", "compare", "complex", "divide", "maximum", "minimum", "multiply", "or", "power"),
+    *("remainder", "select", "shift_left", "shift_right_arithmetic", "shift_right_logical", "subtract", "xor"),
 )
 _ONLY_IN_CHLO = ("next_after", "polygamma", "zeta")
 
@@ -101,7 +87,7 @@ def _dtype(op: ir.Op) -> DType:
 
 
 def _as_shape(sizes: Sequence[Size]) -> ir.Value:
-    return ir.constant(np.array(sizes, _I64)) if sized.is_static(*sizes) else ops.convert(sized.vector(sizes), _I64)
+    return ir.constant(np.array(sizes, _I64)) if sized.is_static(*sizes) else ops.convert(ops.vector(sizes), _I64)
 
 
 def _as_size(size: Size) -> ir.Value:
@@ -110,11 +96,11 @@ def _as_size(size: Size) -> ir.Value:
 
 def _element_count(op: ir.Op, shape: ir.Value) -> ir.Value:
     """Sizes are int32, and their product may not fit that."""
-    return functools.reduce(functools.partial(ops.apply, "multiply"), map(_as_size, sized.elements(shape) or [1]))
+    return ops.fold("multiply", map(_as_size, ops.elements(shape) or [1]))
 
 
 def _number(value: ir.Value) -> int:
-    (number,) = sized.elements(value)
+    (number,) = ops.elements(value)
     if not isinstance(number, int):
         raise ValueError("it needs a constant axis")
     return number
@@ -126,12 +112,8 @@ def _constant(op: ir.Op) -> ir.Value:
         return ir.emit("constant", [], type_, value=value)
     # The bindings cannot read every kind of number, and MLIR prints each one exactly.
     text = str(value).partition(" : ")[0]
-    return ir.emit(
-        "constant",
-        [],
-        type_,
-        value=ir.mlir.Attribute.parse(f"{text if text.startswith('dense') else f'dense<{text}>'} : {type_}"),
-    )
+    dense = text if text.startswith("dense") else f"dense<{text}>"
+    return ir.emit("constant", [], type_, value=ir.mlir.Attribute.parse(f"{dense} : {type_}"))
 
 
 def _arith(op: ir.Op, *operands: ir.Value) -> ir.Value:
@@ -157,8 +139,8 @@ def _count_of_range(op: ir.Op, value: ir.Value) -> ir.Value | None:
 
 
 def _extract(op: ir.Op, value: ir.Value, *indices: ir.Value) -> ir.Value:
-    starts = [size for index in indices for size in sized.elements(index)]
-    return sized.reshape(sized.part(value, starts, [1] * len(starts)), []) if starts else value
+    starts = [size for index in indices for size in ops.elements(index)]
+    return ops.reshape(ops.strided(value, starts, [1] * len(starts)), []) if starts else value
 
 
 def _from_elements(op: ir.Op, *values: ir.Value) -> ir.Value:
@@ -170,7 +152,7 @@ def _from_elements(op: ir.Op, *values: ir.Value) -> ir.Value:
 def _declared(shape: Sequence[int], dynamic: Sequence[ir.Value]) -> list[Size]:
     """The sizes of a shape whose dynamic ones are operands."""
     given = iter(dynamic)
-    return [size if size >= 0 else sized.elements(next(given))[0] for size in shape]
+    return [size if size >= 0 else ops.elements(next(given))[0] for size in shape]
 
 
 def _tensor_cast(op: ir.Op, value: ir.Value) -> ir.Value:
@@ -181,11 +163,11 @@ def _tensor_cast(op: ir.Op, value: ir.Value) -> ir.Value:
 def _collapse(op: ir.Op, value: ir.Value) -> ir.Value:
     sizes = sized.sizes_of(value)
     groups = [[sizes[axis.value] for axis in group] for group in op.attributes["reassociation"]]
-    return _fitted(op, sized.reshape(value, [sized.fold("multiply", group, 1) for group in groups]))
+    return _fitted(op, ops.reshape(value, [sized.fold("multiply", group, 1) for group in groups]))
 
 
 def _expand(op: ir.Op, value: ir.Value, *dynamic: ir.Value) -> ir.Value:
-    return _fitted(op, sized.reshape(value, _declared(ir.integers(op, "static_output_shape"), dynamic)))
+    return _fitted(op, ops.reshape(value, _declared(ir.integers(op, "static_output_shape"), dynamic)))
 
 
 def _extract_slice(op: ir.Op, value: ir.Value, *dynamic: ir.Value) -> ir.Value:
@@ -193,10 +175,10 @@ def _extract_slice(op: ir.Op, value: ir.Value, *dynamic: ir.Value) -> ir.Value:
     flat, rank = _declared([*lists[0], *lists[1]], dynamic), len(lists[0])
     if min(lists[2], default=1) < 1:
         raise ValueError("its strides must be positive constants")
-    part = sized.part(value, flat[:rank], flat[rank:], lists[2])
+    part = ops.strided(value, flat[:rank], flat[rank:], lists[2])
     if op.result.type.rank < rank:
         varying = (size for size, static in zip(flat[rank:], lists[1], strict=True) if static < 0)
-        part = sized.reshape(part, [size if size >= 0 else next(varying) for size in op.result.type.shape])
+        part = ops.reshape(part, [size if size >= 0 else next(varying) for size in op.result.type.shape])
     return _fitted(op, part)
 
 
@@ -204,15 +186,11 @@ def _fitted(op: ir.Op, value: ir.Value) -> ir.Value:
     return ir.cast(value, _as_tensor(op.result.type))
 
 
-def _all(truths: Sequence[ir.Value]) -> ir.Value:
-    return functools.reduce(lambda left, right: ops.apply("and", left, right), truths, ir.scalar(True, _BOOL))
-
-
 def _are_equal(op: ir.Op, first: ir.Value, *others: ir.Value) -> ir.Value:
     if any(other.type.shape != first.type.shape for other in others):
         return ir.scalar(False, _BOOL)
-    pairs = [pair for other in others for pair in zip(sized.elements(first), sized.elements(other), strict=True)]
-    return _all([ir.compare("EQ", *map(sized.as_scalar, pair)) for pair in pairs])
+    pairs = [pair for other in others for pair in zip(ops.elements(first), ops.elements(other), strict=True)]
+    return ops.fold("and", [ir.scalar(True, _BOOL), *(ir.compare("EQ", *map(sized.as_scalar, pair)) for pair in pairs)])
 
 
 def _requirement(op: ir.Op, truth: ir.Value) -> ir.Value:
@@ -240,10 +218,8 @@ def _broadcasting(op: ir.Op, *operands: ir.Value) -> ir.Value:
         for value, own in zip(operands, axes, strict=True)
     ]
     sizes = sized.common_shape(*shapes)
-    values, name = (
-        [sized.broadcast(value, sizes, own) for value, own in zip(operands, axes, strict=True)],
-        op.name.removeprefix("chlo.broadcast_"),
-    )
+    values = [ops.broadcast(value, own, sizes) for value, own in zip(operands, axes, strict=True)]
+    name = op.name.removeprefix("chlo.broadcast_")
     if name != "compare":
         return ir.create(f"{'chlo' if name in _ONLY_IN_CHLO else 'stablehlo'}.{name}", values, [op.result.type]).result
     names = [each for each in ("comparison_direction", "compare_type") if each in op.attributes]
@@ -256,7 +232,7 @@ def _broadcasting(op: ir.Op, *operands: ir.Value) -> ir.Value:
 def _constant_like(op: ir.Op, like: ir.Value) -> ir.Value:
     text, _, element = str(op.attributes["value"]).partition(" : ")
     value = ir.mlir.Attribute.parse(f"dense<{text}> : tensor<{element or 'i1'}>")
-    return _fitted(op, sized.broadcast(ir.emit("constant", [], value.type, value=value), sized.sizes_of(like)))
+    return _fitted(op, ops.spread(ir.emit("constant", [], value.type, value=value), like))
 
 
 def _broadcast_in_dim(op: ir.Op, value: ir.Value, shape: ir.Value) -> ir.Value | None:
@@ -264,7 +240,7 @@ def _broadcast_in_dim(op: ir.Op, value: ir.Value, shape: ir.Value) -> ir.Value |
         return None
     if dtypes.find(str(value.type.element_type)) is None:
         return None
-    return _fitted(op, sized.broadcast(value, sized.elements(shape), ir.integers(op, "broadcast_dimensions")))
+    return _fitted(op, ops.broadcast(value, ir.integers(op, "broadcast_dimensions"), ops.elements(shape)))
 
 
 _RULES: dict[str, Callable[..., ir.Value | None]] = {
@@ -278,35 +254,33 @@ _RULES: dict[str, Callable[..., ir.Value | None]] = {
     **dict.fromkeys((f"chlo.broadcast_{name}" for name in (*_BROADCASTING, *_ONLY_IN_CHLO)), _broadcasting),
     "chlo.constant_like": _constant_like,
     "arith.constant": _constant,
-    "shape.broadcast": lambda op, *shapes: _as_shape(sized.common_shape(*map(sized.elements, shapes))),
-    "shape.concat": lambda op, *shapes: _as_shape([size for shape in shapes for size in sized.elements(shape)]),
+    "shape.broadcast": lambda op, *shapes: _as_shape(sized.common_shape(*map(ops.elements, shapes))),
+    "shape.concat": lambda op, *shapes: _as_shape([size for shape in shapes for size in ops.elements(shape)]),
     "shape.const_shape": lambda op: _as_shape(
         list(map(int, re.findall(r"\d+", ir.printed(op).partition("[")[2].partition("]")[0])))
     ),
     "shape.const_size": lambda op: _as_size(ir.integer(op, "value")),
     "shape.cstr_eq": lambda op, *shapes: _requirement(op, _are_equal(op, *shapes)),
     "shape.div": _floor_of_quotient,
-    "shape.from_extents": lambda op, *sizes: _as_shape([sized.elements(size)[0] for size in sizes]),
-    "shape.get_extent": lambda op, shape, axis: _as_size(sized.elements(shape)[_number(axis)]),
+    "shape.from_extents": lambda op, *sizes: _as_shape([ops.elements(size)[0] for size in sizes]),
+    "shape.get_extent": lambda op, shape, axis: _as_size(ops.elements(shape)[_number(axis)]),
     "shape.num_elements": _element_count,
-    "shape.rank": lambda op, shape: _as_size(len(sized.elements(shape))),
+    "shape.rank": lambda op, shape: _as_size(len(ops.elements(shape))),
     "shape.shape_eq": _are_equal,
     "shape.shape_of": lambda op, value: _as_shape(sized.sizes_of(value)),
     "stablehlo.convert": _count_of_range,
     "stablehlo.dynamic_broadcast_in_dim": _broadcast_in_dim,
     "tensor.collapse_shape": _collapse,
-    "tensor.concat": lambda op, *values: _fitted(op, sized.concatenate(values, ir.integer(op, "dim"))),
-    "tensor.empty": lambda op, *sizes: _fitted(
-        op, sized.broadcast(ir.scalar(0, _dtype(op)), _declared(op.result.type.shape, sizes))
-    ),
+    "tensor.concat": lambda op, *values: _fitted(op, ops.concatenate(values, ir.integer(op, "dim"))),
+    "tensor.empty": lambda op, *sizes: _fitted(op, ops.full(_declared(op.result.type.shape, sizes), 0, _dtype(op))),
     "tensor.expand_shape": _expand,
     "tensor.extract": _extract,
     "tensor.extract_slice": _extract_slice,
     "tensor.from_elements": _from_elements,
     "tensor.rank": lambda op, value: _as_size(value.type.rank),
-    "tensor.reshape": lambda op, value, shape: _fitted(op, sized.reshape(value, sized.elements(shape))),
+    "tensor.reshape": lambda op, value, shape: _fitted(op, ops.reshape(value, ops.elements(shape))),
     "tensor.splat": lambda op, value, *sizes: _fitted(
-        op, sized.broadcast(value, _declared(op.result.type.shape, sizes))
+        op, ops.broadcast_to(value, _declared(op.result.type.shape, sizes))
     ),
 }
 """A rule gives the value that replaces its op, or None to keep it."""

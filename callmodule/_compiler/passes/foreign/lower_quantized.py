@@ -9,7 +9,6 @@ from callmodule._compiler.passes.foreign import quantization
 from callmodule._compiler.passes.foreign.quantization import Quantization, dequantized, quantization_of, quantized
 from callmodule._core.dtypes import DType
 from callmodule._ir import array_ops as ops
-from callmodule._ir import sized
 
 _I8, _I32 = np.dtype(np.int8), np.dtype(np.int32)
 _PRODUCTS = ("convolution", "dot", "dot_general", "dynamic_conv")
@@ -174,27 +173,20 @@ def _sum_of_bytes(op: ir.Op, zero: int) -> ir.Value:
         value = _take_padding(op, zero)
     total, (summed, kept) = ir.rebuild(op, [value, weight], op.results.types).result, _axes_of_weight(op)
     (sums,) = ir.reduce([ops.convert(weight, _I32)], [ir.scalar(0, _I32)], summed, ["add"])
-    excess = ops.apply("multiply", sums, sized.full_like(sums, zero))
-    return ops.apply(
-        "subtract", total, sized.broadcast(excess, sized.sizes_of(total), [kept[at] for at in sorted(kept)])
-    )
+    excess = ops.apply("multiply", sums, ops.full_like(sums, zero))
+    return ops.apply("subtract", total, ops.spread(excess, total, [kept[at] for at in sorted(kept)]))
 
 
 def _take_padding(op: ir.Op, fill: int) -> ir.Value:
     """A convolution's input with its padding and dilation, which are removed from the op."""
     value, window = op.operands[0], ir.window(op)
-    shape, amounts = value.type.shape, np.zeros((3, value.type.rank), int)
+    edges, gaps = [(0, 0)] * value.type.rank, [0] * value.type.rank
     spatial = ir.convolution_numbers(op).input_spatial_dimensions
-    for axis, edges, dilation in zip(spatial, window.padding, window.input_dilations, strict=True):
-        amounts[:, axis] = *edges, dilation - 1
-        if shape[axis] >= 0:
-            shape[axis] += sum(edges) + max(shape[axis] - 1, 0) * (dilation - 1)
+    for axis, edge, dilation in zip(spatial, window.padding, window.input_dilations, strict=True):
+        edges[axis], gaps[axis] = edge, dilation - 1
     for name in {"padding", "lhs_dilation"}.intersection(op.attributes):
         del op.attributes[name]
-    low, high, interior = map(ir.axes, amounts.tolist())
-    type_ = ir.mlir.RankedTensorType.get(shape, value.type.element_type)
-    operands = [value, ir.scalar(fill, ir.dtype_of(type_))]
-    return ir.emit("pad", operands, type_, edge_padding_low=low, edge_padding_high=high, interior_padding=interior)
+    return ops.pad(value, fill, edges, gaps)
 
 
 def _axes_of_weight(op: ir.Op) -> tuple[list[int], dict[int, int]]:

@@ -33,12 +33,12 @@ class PadToBounds:
                 raise ir.ModuleError(f"a {type_} has sizes both with and without a bound", main.location)
             argument.set_type(ir.tensor_type(ir.shape_of(type_), dtype))
             with ir.at_start(main):
-                sizes, none = sized.sizes_of(argument), sized.vector([0] * len(bounds))
+                sizes, none = sized.sizes_of(argument), ops.vector([0] * len(bounds))
                 varying = {axis: size for axis, size in enumerate(sizes) if not isinstance(size, int)}
                 for axis, size in varying.items():
                     limit = f"axis {axis} of argument {argument.arg_number} must be at most {bounds[axis]} long"
                     sized.require(ir.compare("LE", size, sized.as_scalar(bounds[axis])), limit)
-                missing = ops.apply("subtract", sized.vector(bounds), sized.vector(sizes))
+                missing = ops.apply("subtract", ops.vector(bounds), ops.vector(sizes))
                 value = ir.emit(
                     "dynamic_pad", [argument, ir.scalar(0, dtype), none, missing, none], sized.type_of(bounds, dtype)
                 )

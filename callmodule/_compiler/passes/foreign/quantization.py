@@ -10,7 +10,6 @@ from callmodule import _ir as ir
 from callmodule._core import dtypes
 from callmodule._core.dtypes import DType
 from callmodule._ir import array_ops as ops
-from callmodule._ir import sized
 
 _UNIFORM = re.compile(
     r"!quant\.uniform<(?P<sign>[iu])(?P<bits>2|4|8|16|32)(?:<(?P<least>-?\d+):(?P<most>-?\d+)>)?"
@@ -72,9 +71,8 @@ def spread(numbers: Sequence[float], like: ir.Value, axis: int | None = None) ->
     dtype = ir.dtype_of(like.type)
     with np.errstate(over="ignore"):
         array = np.array(numbers).astype(dtype)
-    if axis is None:
-        return sized.broadcast(ir.constant(array.reshape(())), sized.sizes_of(like))
-    return sized.broadcast(ir.constant(array), sized.sizes_of(like), [axis])
+    along = [] if axis is None else [axis]
+    return ops.spread(ir.constant(array if along else array.reshape(())), like, along)
 
 
 def centered(value: ir.Value, how: Quantization, dtype: DType) -> ir.Value:

@@ -54,7 +54,7 @@ def _store_kernel(op: ir.Op, cuda: int) -> None:
     numbers, kernel = ir.convolution_numbers(op), op.operands[1]
     spatial = numbers.kernel_spatial_dimensions
     if reversed_axes := [axis for axis, flag in zip(spatial, ir.integers(op, "window_reversal"), strict=False) if flag]:
-        kernel = ir.emit("reverse", [kernel], kernel.type, dimensions=ir.axes(reversed_axes))
+        kernel = ops.reverse(kernel, reversed_axes)
         del op.attributes["window_reversal"]
     order = _kernel_order(op, cuda)
     op.operands[1] = ops.transpose(kernel, order)

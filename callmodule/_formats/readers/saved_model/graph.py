@@ -10,6 +10,7 @@ from callmodule._formats.protos import Message
 from callmodule._formats.readers.saved_model import schema, state, tf_ops
 from callmodule._formats.readers.saved_model.checkpoint import Checkpoint
 from callmodule._formats.readers.saved_model.modules import Modules
+from callmodule._ir import array_ops as ops
 from callmodule._ir import sized
 from callmodule.errors import CallModuleError, listed
 
@@ -192,4 +193,4 @@ def _assert(node: Message, truth: ir.Value, nodes: dict[str, Message]) -> None:
         )
     parts = [nodes[name] for name in map(_source, node.inputs[1:]) if name in nodes]
     words = [text.decode(errors="replace") for part in parts for text in schema.attribute(part, "value").tensor.strings]
-    sized.require(sized.reshape(truth, []), " ".join([f"TensorFlow's assertion {node.name} failed:", *words[:2]]))
+    sized.require(ops.reshape(truth, []), " ".join([f"TensorFlow's assertion {node.name} failed:", *words[:2]]))

@@ -4,7 +4,7 @@ from callmodule import _ir as ir
 from callmodule._core import dtypes
 from callmodule._formats.readers.saved_model.tf_ops.node import Lowering, Node, apply, compare, divide
 from callmodule._ir import sized
-from callmodule._ir.known import known
+from callmodule._ir.evaluating import known
 
 _BY_ZERO = "TensorFlow divides no integer by zero"
 

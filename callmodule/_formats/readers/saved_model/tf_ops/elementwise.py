@@ -10,7 +10,7 @@ from callmodule._formats.readers.saved_model import schema
 from callmodule._formats.readers.saved_model.tf_ops.node import BOOL, FLOAT32, Lowering, Node, apply, compare
 from callmodule._ir import array_ops as ops
 from callmodule._ir import sized
-from callmodule._ir.known import known
+from callmodule._ir.evaluating import known
 
 _PLAIN = {
     **{
@@ -75,7 +75,7 @@ def _select(node: Node, choice: ir.Value, first: ir.Value, second: ir.Value) -> 
     """The first version's vector of choices is for the rows."""
     for pair in zip(sized.sizes_of(choice), sized.sizes_of(first), strict=False):
         sized.require_equal(*pair, "TensorFlow's Select takes a choice for each row or for each element")
-    return apply("select", sized.broadcast(choice, sized.sizes_of(first), range(choice.type.rank)), first, second)
+    return apply("select", ops.spread(choice, first, range(choice.type.rank)), first, second)
 
 
 def _bias_add(node: Node, value: ir.Value, bias: ir.Value) -> ir.Value:
@@ -83,7 +83,7 @@ def _bias_add(node: Node, value: ir.Value, bias: ir.Value) -> ir.Value:
     sized.require_equal(
         sized.size_of(bias, 0), sized.size_of(value, axis), "TensorFlow's BiasAdd takes a bias for each channel"
     )
-    return apply("add", value, sized.broadcast(bias, sized.sizes_of(value), [axis]))
+    return apply("add", value, ops.spread(bias, value, [axis]))
 
 
 def _elu(value: ir.Value, alpha: float) -> ir.Value:
@@ -125,7 +125,7 @@ TABLE: dict[str, Lowering] = {
     "ClipByValue": lambda _, x, low, high: apply("maximum", apply("minimum", x, high), low),
     "Const": lambda node: ir.constant(schema.tensor(node["value"].tensor)),
     "Elu": lambda _, x: _elu(x, 1),
-    "IsFinite": lambda _, x: ir.emit("is_finite", [x], ir.tensor_type(ir.shape_of(x.type), BOOL)),
+    "IsFinite": lambda _, x: ops.apply("is_finite", x, dtype=BOOL),
     "IsInf": lambda _, x: compare("EQ", apply("abs", x), float("inf")),
     "IsNan": lambda _, x: compare("NE", x, x),
     "LeakyRelu": _leaky_relu,

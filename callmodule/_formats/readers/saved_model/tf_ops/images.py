@@ -17,7 +17,7 @@ def _places(node: Node, old: Size, new: Size) -> ir.Value:
     else:
         scale_by = new
     scale = divide(*(ops.convert(sized.as_scalar(size), FLOAT32) for size in (old, scale_by)))
-    steps = sized.iota([new], 0, FLOAT32)
+    steps = ops.iota([new], 0, FLOAT32)
     steps = apply("add", steps, 0.5) if node["half_pixel_centers"].b else steps
     # XLA would otherwise rearrange the product, and a position at a pixel's edge could round to its neighbour.
     places = apply("multiply", ops.barrier(steps), scale)
@@ -33,14 +33,14 @@ def _pixels(images: ir.Value, axis: int, places: ir.Value) -> ir.Value:
 
 
 def _nearest(node: Node, images: ir.Value, size: ir.Value) -> ir.Value:
-    for axis, new in enumerate(sized.elements(size), 1):
+    for axis, new in enumerate(ops.elements(size), 1):
         places = _places(node, sized.size_of(images, axis), new)
         images = _pixels(images, axis, apply("round_nearest_afz" if node["align_corners"].b else "floor", places))
     return images
 
 
 def _bilinear(node: Node, images: ir.Value, size: ir.Value) -> ir.Value:
-    images, wanted = ops.convert(images, FLOAT32), sized.elements(size)
+    images, wanted = ops.convert(images, FLOAT32), ops.elements(size)
     # TensorFlow copies an image that keeps its size, so an infinity does not become NaN.
     pairs = zip(sized.sizes_of(images)[1:3], wanted, strict=True)
     is_copy = apply("and", *(compare("EQ", *map(sized.as_scalar, pair)) for pair in pairs))
@@ -48,7 +48,7 @@ def _bilinear(node: Node, images: ir.Value, size: ir.Value) -> ir.Value:
         places = _places(node, sized.size_of(images, axis), new)
         places = apply("subtract", places, 0.5) if node["half_pixel_centers"].b else places
         low, high = (_pixels(images, axis, apply(name, places)) for name in ("floor", "ceil"))
-        share = sized.broadcast(apply("subtract", places, apply("floor", places)), sized.sizes_of(low), [axis])
+        share = ops.spread(apply("subtract", places, apply("floor", places)), low, [axis])
         between = apply("add", low, apply("multiply", apply("subtract", high, low), share))
         images = apply("select", is_copy, low, between)
     return images

@@ -6,10 +6,9 @@ import numpy as np
 
 from callmodule import _ir as ir
 from callmodule._formats.readers.saved_model.tf_ops.node import Lowering, Node, apply, axis_of, compare, numbers
-from callmodule._formats.readers.saved_model.tf_ops.shaping import reversed_along
 from callmodule._ir import array_ops as ops
 from callmodule._ir import sized
-from callmodule._ir.known import known
+from callmodule._ir.evaluating import known
 from callmodule._ir.sized import Size, combine
 from callmodule._xla.mlir import stablehlo
 
@@ -18,12 +17,12 @@ _MOST_INDEX, _LONG_STRIDE = 2**31 - 1, 2**16
 
 
 def _slice(node: Node, value: ir.Value, begin: ir.Value, size: ir.Value) -> ir.Value:
-    starts = sized.elements(begin)
-    parts = zip(starts, sized.elements(size), sized.sizes_of(value), strict=True)
+    starts = ops.elements(begin)
+    parts = zip(starts, ops.elements(size), sized.sizes_of(value), strict=True)
     counts = [sized.if_negative(count, combine("subtract", whole, start), count) for start, count, whole in parts]
     for start, count, whole in zip(starts, counts, sized.sizes_of(value), strict=True):
         _require_inside(start, count, whole)
-    return sized.part(value, starts, counts)
+    return ops.strided(value, starts, counts)
 
 
 def _require_inside(start: Size, count: Size, size: Size) -> None:
@@ -34,12 +33,12 @@ def _require_inside(start: Size, count: Size, size: Size) -> None:
 
 def _ends(value: ir.Value) -> list[Size]:
     """Those that do not fit in 32 bits are outside any array, and must stay outside."""
-    plain = sized.elements(value)
+    plain = ops.elements(value)
     if ir.dtype_of(value.type) != _INT64 or sized.is_static(*plain):
         return plain
     narrow, far = ops.convert(value, sized.INDEX), ops.convert(apply("sign", value), sized.INDEX)
     fits = compare("EQ", ops.convert(narrow, _INT64), value)
-    clipped = sized.elements(apply("select", fits, narrow, apply("multiply", far, _MOST_INDEX)))
+    clipped = ops.elements(apply("select", fits, narrow, apply("multiply", far, _MOST_INDEX)))
     return [size if isinstance(size, int) else other for size, other in zip(plain, clipped, strict=True)]
 
 
@@ -90,13 +89,11 @@ def _strided_slice(node: Node, value: ir.Value, begin: ir.Value, end: ir.Value, 
             shape.append(parts[-1][1])
     take_whole(len(sizes))
     if _is_shape(value) and isinstance(parts[0][0], int) and not shape:
-        return sized.as_scalar(sized.elements(value)[parts[0][0]])
-    value = reversed_along(value, [axis for axis, (_, _, stride) in enumerate(parts) if stride < 0])
+        return sized.as_scalar(ops.elements(value)[parts[0][0]])
+    value = ops.reverse(value, [axis for axis, (_, _, stride) in enumerate(parts) if stride < 0])
     starts, counts = [part[0] for part in parts], [part[1] for part in parts]
-    value = sized.part(value, starts, counts, [abs(part[2]) for part in parts]) if parts else value
-    return (
-        value if len(shape) == len(parts) and all(map(sized.are_same, shape, counts)) else sized.reshape(value, shape)
-    )
+    value = ops.strided(value, starts, counts, [abs(part[2]) for part in parts]) if parts else value
+    return value if len(shape) == len(parts) and all(map(sized.are_same, shape, counts)) else ops.reshape(value, shape)
 
 
 def _span(size: Size, first: Size | None, last: Size | None, stride: int) -> tuple[Size, Size, int]:
@@ -127,22 +124,22 @@ def gathered(value: ir.Value, indices: ir.Value, axes: Sequence[int], batch_rank
     attribute = stablehlo.GatherDimensionNumbers.get(offsets, list(axes), batch, batch, list(axes), len(places))
     type_ = sized.type_of(shape, ir.dtype_of(value.type))
     if sized.is_static(*window):
-        return ir.emit("gather", [value, indices], type_, dimension_numbers=attribute, slice_sizes=ir.axes(window))  # type: ignore[arg-type]
-    return ir.emit("dynamic_gather", [value, indices, sized.vector(window)], type_, dimension_numbers=attribute)
+        return ir.emit("gather", [value, indices], type_, dimension_numbers=attribute, slice_sizes=ir.axes(window))
+    return ir.emit("dynamic_gather", [value, indices, ops.vector(window)], type_, dimension_numbers=attribute)
 
 
 def as_column(indices: ir.Value) -> ir.Value:
-    return sized.reshape(indices, [*sized.sizes_of(indices), 1])
+    return ops.reshape(indices, [*sized.sizes_of(indices), 1])
 
 
 def _looked_up(value: ir.Value, indices: ir.Value, axes: Sequence[int], batch_rank: int = 0) -> ir.Value:
     """A call cannot fail on an index, so one that is out of bounds gives zeros, as TensorFlow does on a GPU."""
     result, wide = gathered(value, indices, axes, batch_rank), ops.convert(indices, _INT64)
-    limits = ops.convert(sized.vector([sized.size_of(value, axis) for axis in axes]), _INT64)
+    limits = ops.convert(ops.vector([sized.size_of(value, axis) for axis in axes]), _INT64)
     is_inside = apply("and", compare("GE", wide, 0), compare("LT", wide, limits))
     (is_inside,) = ir.reduce([is_inside], [ir.scalar(True, np.dtype(bool))], [indices.type.rank - 1], ["and"])
     along = [*range(batch_rank), *range(axes[0], axes[0] + is_inside.type.rank - batch_rank)]
-    return apply("select", sized.broadcast(is_inside, sized.sizes_of(result), along), result, 0)
+    return apply("select", ops.spread(is_inside, result, along), result, 0)
 
 
 def _gather(node: Node, value: ir.Value, indices: ir.Value, axis: ir.Value | None = None) -> ir.Value:
@@ -155,7 +152,7 @@ def _gather(node: Node, value: ir.Value, indices: ir.Value, axis: ir.Value | Non
         and places is not None
         and 0 <= places.min(initial=0) <= places.max(initial=0) < value.type.shape[0]
     ):
-        return sized.reshape(sized.vector([sized.elements(value)[at] for at in places.ravel()]), places.shape)
+        return ops.reshape(ops.vector([ops.elements(value)[at] for at in places.ravel()]), places.shape)
     if places is not None and places.size:
         sized.require_at_least(int(places.min()), 0, "TensorFlow's gather takes no negative index")
         sized.require_at_least(sized.size_of(value, along), int(places.max()) + 1, "a gather's index is past the end")
@@ -174,9 +171,9 @@ def _gather_nd(node: Node, value: ir.Value, indices: ir.Value) -> ir.Value:
 
 def _one_hot(node: Node, indices: ir.Value, depth: ir.Value, on: ir.Value, off: ir.Value) -> ir.Value:
     axis, sizes = (node["axis"].i if node.has("axis") else -1) % (indices.type.rank + 1), sized.sizes_of(indices)
-    sizes[axis:axis] = sized.elements(depth)
-    spread = sized.broadcast(ops.convert(indices, _INT64), sizes, [at for at in range(len(sizes)) if at != axis])
-    return apply("select", compare("EQ", spread, sized.iota(sizes, axis, _INT64)), on, off)
+    sizes[axis:axis] = ops.elements(depth)
+    spread = ops.broadcast(ops.convert(indices, _INT64), [at for at in range(len(sizes)) if at != axis], sizes)
+    return apply("select", compare("EQ", spread, ops.iota(sizes, axis, _INT64)), on, off)
 
 
 TABLE: dict[str, Lowering] = {

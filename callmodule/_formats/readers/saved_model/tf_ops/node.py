@@ -37,7 +37,7 @@ class Node:
 
 def numbers(value: ir.Value) -> list[int]:
     """Of an operand that must be a constant."""
-    found = sized.elements(value)
+    found = ops.elements(value)
     if not sized.is_static(*found):
         raise ValueError("an axis or a stride is not a constant")
     return [size for size in found if isinstance(size, int)]
@@ -69,9 +69,9 @@ def compare(direction: str, left: ir.Value, right: ir.Value | float) -> ir.Value
 
 def _alike(*operands: ir.Value | float) -> list[ir.Value]:
     dtype = ir.dtype_of([each for each in operands if not isinstance(each, int | float)][-1].type)
-    values = sized.broadcast_all(
-        *(ir.scalar(each, dtype) if isinstance(each, int | float) else each for each in operands)
-    )
+    values = [ir.scalar(each, dtype) if isinstance(each, int | float) else each for each in operands]
+    sizes = sized.common_shape(*map(sized.sizes_of, values))
+    values = [ops.broadcast_to(value, sizes) for value in values]
     # One operand's type may know a size that another's leaves open.
     shape = ir.shape_of(values[-1].type)
     return [ir.cast(value, ir.tensor_type(shape, ir.dtype_of(value.type))) for value in values]

@@ -17,7 +17,7 @@ from callmodule._formats.readers.saved_model.tf_ops.node import (
     numbers,
     widened,
 )
-from callmodule._formats.readers.saved_model.tf_ops.shaping import reversed_along, without_axes
+from callmodule._formats.readers.saved_model.tf_ops.shaping import without_axes
 from callmodule._ir import array_ops as ops
 from callmodule._ir import sized
 from callmodule._ir.sized import combine
@@ -48,15 +48,15 @@ def _reduced(name: str, value: ir.Value, axes: Sequence[int]) -> ir.Value:
         and 0 < value.type.shape[0] <= _LONGEST_SHAPE
         and sized.is_of_sizes(value)
     ):
-        items = [without_axes(sized.along(value, 0, at, 1), [0]) for at in range(value.type.shape[0])]
+        items = [without_axes(ops.part(value, 0, at, 1), [0]) for at in range(value.type.shape[0])]
         if ir.dtype_of(value.type) == sized.INDEX:
-            items = list(map(sized.as_scalar, sized.elements(value)))
+            items = list(map(sized.as_scalar, ops.elements(value)))
         return functools.reduce(functools.partial(apply, name), items)
     return ir.reduce([value], [_identity(name, value)], axes, [name])[0] if axes else value
 
 
 def _spread(reduced: ir.Value, axis: int, like: ir.Value) -> ir.Value:
-    return sized.broadcast(reduced, sized.sizes_of(like), [at for at in range(like.type.rank) if at != axis])
+    return ops.spread(reduced, like, [at for at in range(like.type.rank) if at != axis])
 
 
 def _reduce(node: Node, value: ir.Value, over: ir.Value) -> ir.Value:
@@ -70,7 +70,7 @@ def _reduce(node: Node, value: ir.Value, over: ir.Value) -> ir.Value:
         result = divide(result, ops.convert(sized.as_scalar(count), ir.dtype_of(result.type)))
     result = ops.convert(result, ir.dtype_of(value.type))
     return (
-        sized.reshape(result, [1 if at in axes else size for at, size in enumerate(sizes)])
+        ops.reshape(result, [1 if at in axes else size for at, size in enumerate(sizes)])
         if node["keep_dims"].b
         else result
     )
@@ -83,21 +83,21 @@ def _arg_extreme(node: Node, value: ir.Value, along: ir.Value) -> ir.Value:
     value = ops.convert(value, sized.INDEX) if ir.dtype_of(value.type).kind == "b" else value
     value = apply("select", compare("EQ", value, value), value, _identity(name, value))
     is_extreme = compare("EQ", value, _spread(_reduced(name, value, [axis]), axis, value))
-    places = sized.iota(sized.sizes_of(value), axis, sized.INDEX)
+    places = ops.iota(sized.sizes_of(value), axis, sized.INDEX)
     first = _reduced("minimum", apply("select", is_extreme, places, _identity("minimum", places)), [axis])
     return ops.convert(first, node.dtype("output_type", np.int64))
 
 
 def _top_k(node: Node, value: ir.Value, k: ir.Value) -> list[ir.Value]:
-    axis, (count,) = value.type.rank - 1, sized.elements(k)
+    axis, (count,) = value.type.rank - 1, ops.elements(k)
     # The sort's total order would put 0 before -0, where TensorFlow goes by position.
     keys = apply("select", compare("EQ", value, 0), 0, value)
-    values, places = ops.sort_descending(keys, sized.iota(sized.sizes_of(value), axis, sized.INDEX)).results
+    values, places = ops.sort_descending(keys, ops.iota(sized.sizes_of(value), axis, sized.INDEX)).results
     if dtypes.is_float(ir.dtype_of(value.type)):  # The keys have lost the signs of their zeros.
         values = ops.sort_descending(keys, value).results[1]
     return [
-        sized.along(values, axis, 0, count),
-        ops.convert(sized.along(places, axis, 0, count), node.dtype("index_type")),
+        ops.part(values, axis, 0, count),
+        ops.convert(ops.part(places, axis, 0, count), node.dtype("index_type")),
     ]
 
 
@@ -118,7 +118,7 @@ def _cumulative_sum(node: Node, value: ir.Value, along: ir.Value) -> ir.Value:
     if not size:
         return value
     flipped = [axis] * node["reverse"].b
-    wide, shift = widened(reversed_along(value, flipped)), int(node["exclusive"].b)
+    wide, shift = widened(ops.reverse(value, flipped)), int(node["exclusive"].b)
     padding = np.zeros((rank, 2), np.int64)
     padding[axis] = size - 1 + shift, -shift
     window = {
@@ -129,7 +129,7 @@ def _cumulative_sum(node: Node, value: ir.Value, along: ir.Value) -> ir.Value:
     block = op.regions[0].blocks.append(zero.type, zero.type)
     with ir.mlir.InsertionPoint(block):
         ir.create("stablehlo.return", [ops.apply("add", *block.arguments)], [])
-    return ir.cast(reversed_along(op.result, flipped), value.type)
+    return ir.cast(ops.reverse(op.result, flipped), value.type)
 
 
 def _matmul(node: Node, left: ir.Value, right: ir.Value) -> ir.Value:
@@ -138,10 +138,10 @@ def _matmul(node: Node, left: ir.Value, right: ir.Value) -> ir.Value:
         raise ValueError("it conjugates a complex operand")
     dtype = node.dtype("Tout") if node.has("Tout") else ir.dtype_of(left.type)
     batch = sized.common_shape(*(sized.sizes_of(side)[:-2] for side in (left, right)))
-    left = sized.broadcast(ops.convert(left, dtype), [*batch, *sized.sizes_of(left)[-2:]])
+    left = ops.broadcast_to(ops.convert(left, dtype), [*batch, *sized.sizes_of(left)[-2:]])
     # A plain matrix stays one, so that it can be packed as a weight.
     paired = list(range(len(batch))) if right.type.rank > 2 else []
-    right = sized.broadcast(ops.convert(right, dtype), [*batch[: len(paired)], *sized.sizes_of(right)[-2:]])
+    right = ops.broadcast_to(ops.convert(right, dtype), [*batch[: len(paired)], *sized.sizes_of(right)[-2:]])
     summed = [left.type.rank - 1 - flags[0]], [right.type.rank - 2 + flags[1]]
     shape = [*batch, sized.size_of(left, -2 + flags[0]), sized.size_of(right, -1 - flags[1])]
     attribute = ir.dot_attribute(ir.DotNumbers(paired, paired, *summed))

@@ -13,7 +13,7 @@ from callmodule._formats.readers.saved_model import schema
 from callmodule._formats.readers.saved_model.tf_ops.node import Lowering, Node, apply, axis_of, compare, numbers
 from callmodule._ir import array_ops as ops
 from callmodule._ir import sized
-from callmodule._ir.known import known
+from callmodule._ir.evaluating import known
 from callmodule._ir.sized import Size, combine
 
 _INT64 = np.dtype(np.int64)
@@ -21,7 +21,7 @@ _EMPTY = "Reshape cannot tell the size for -1 when another size that varies is 0
 
 
 def _shape(node: Node, *values: ir.Value) -> list[ir.Value]:
-    return [ops.convert(sized.vector(sized.sizes_of(value)), node.dtype("out_type")) for value in values]
+    return [ops.convert(ops.vector(sized.sizes_of(value)), node.dtype("out_type")) for value in values]
 
 
 def _count(value: ir.Value) -> Size:
@@ -36,7 +36,7 @@ def _size(node: Node, value: ir.Value) -> ir.Value:
 
 
 def _reshape(node: Node, value: ir.Value, shape: ir.Value) -> ir.Value:
-    sizes = sized.elements(shape)
+    sizes = ops.elements(shape)
     if any(sized.are_same(size, -1) for size in sizes):
         rest = _missing_size(sized.sizes_of(value), [size for size in sizes if not sized.are_same(size, -1)])
         sizes = [rest if sized.are_same(size, -1) else size for size in sizes]
@@ -46,7 +46,7 @@ def _reshape(node: Node, value: ir.Value, shape: ir.Value) -> ir.Value:
         for size in doubtful:
             sized.require_at_least(sized.if_negative(size, product, 1), 1, _EMPTY)
         sizes = [sized.if_negative(size, rest, size) if size in doubtful else size for size in sizes]
-    return sized.reshape(value, sizes)
+    return ops.reshape(value, sizes)
 
 
 def _missing_size(own: list[Size], stated: list[Size]) -> Size:
@@ -71,7 +71,7 @@ def _missing_size(own: list[Size], stated: list[Size]) -> Size:
 
 def _broadcast_shapes(node: Node, *shapes: ir.Value) -> ir.Value:
     sizes = list[Size]()
-    for left, right in itertools.zip_longest(*(sized.elements(shape)[::-1] for shape in shapes), fillvalue=1):
+    for left, right in itertools.zip_longest(*(ops.elements(shape)[::-1] for shape in shapes), fillvalue=1):
         if sized.are_same(left, 1) or sized.are_same(right, 1) or sized.are_same(left, right):
             sizes.insert(0, right if sized.are_same(left, 1) else left)
             continue
@@ -80,17 +80,17 @@ def _broadcast_shapes(node: Node, *shapes: ir.Value) -> ir.Value:
         fits = apply("or", compare("EQ", right, 1), compare("EQ", right, size))
         sized.require_of_sizes(fits, "TensorFlow's BroadcastArgs takes shapes that broadcast together")
         sizes.insert(0, size)
-    return ops.convert(sized.vector(sizes), ir.dtype_of(shapes[0].type))
+    return ops.convert(ops.vector(sizes), ir.dtype_of(shapes[0].type))
 
 
 def _with_axis(value: ir.Value, axis: int) -> ir.Value:
     sizes = sized.sizes_of(value)
-    return sized.reshape(value, [*sizes[:axis], 1, *sizes[axis:]])
+    return ops.reshape(value, [*sizes[:axis], 1, *sizes[axis:]])
 
 
 def without_axes(value: ir.Value, axes: Sequence[int]) -> ir.Value:
     return (
-        sized.reshape(value, [size for axis, size in enumerate(sized.sizes_of(value)) if axis not in axes])
+        ops.reshape(value, [size for axis, size in enumerate(sized.sizes_of(value)) if axis not in axes])
         if axes
         else value
     )
@@ -107,13 +107,13 @@ def _squeeze(node: Node, value: ir.Value) -> ir.Value:
 
 def _pack(node: Node, *values: ir.Value) -> ir.Value:
     axis = node["axis"].i % (values[0].type.rank + 1)
-    return sized.concatenate([_with_axis(value, axis) for value in values], axis)
+    return ops.concatenate([_with_axis(value, axis) for value in values], axis)
 
 
 def _unpack(node: Node, value: ir.Value) -> list[ir.Value]:
     axis, count = node["axis"].i % value.type.rank, node["num"].i
     sized.require_equal(sized.size_of(value, axis), count, f"Unpack needs {count} entries along axis {axis}")
-    return [without_axes(sized.along(value, axis, index, 1), [axis]) for index in range(count)]
+    return [without_axes(ops.part(value, axis, index, 1), [axis]) for index in range(count)]
 
 
 def _parts(value: ir.Value, axis: int, counts: Sequence[Size]) -> list[ir.Value]:
@@ -122,7 +122,7 @@ def _parts(value: ir.Value, axis: int, counts: Sequence[Size]) -> list[ir.Value]
         sized.fold("add", counts, 0),
         f"axis {axis} cannot be split as TensorFlow was told to",
     )
-    return [sized.along(value, axis, sized.fold("add", counts[:at], 0), count) for at, count in enumerate(counts)]
+    return [ops.part(value, axis, sized.fold("add", counts[:at], 0), count) for at, count in enumerate(counts)]
 
 
 def _split(node: Node, axis: ir.Value, value: ir.Value) -> list[ir.Value]:
@@ -131,44 +131,33 @@ def _split(node: Node, axis: ir.Value, value: ir.Value) -> list[ir.Value]:
 
 
 def _split_unevenly(node: Node, value: ir.Value, sizes: ir.Value, axis: ir.Value) -> list[ir.Value]:
-    along, counts = axis_of(axis, value.type.rank), sized.elements(sizes)
+    along, counts = axis_of(axis, value.type.rank), ops.elements(sizes)
     rest = combine("subtract", sized.size_of(value, along), sized.fold("add", counts, 1))
     return _parts(value, along, [sized.if_negative(count, rest, count) for count in counts])
 
 
 def _tile(node: Node, value: ir.Value, times: ir.Value) -> ir.Value:
-    pairs = list(zip(sized.elements(times), sized.sizes_of(value), strict=True))
-    spread = sized.broadcast(value, [size for pair in pairs for size in pair], range(1, 2 * len(pairs), 2))
-    return sized.reshape(spread, [combine("multiply", *pair) for pair in pairs])
+    pairs = list(zip(ops.elements(times), sized.sizes_of(value), strict=True))
+    spread = ops.broadcast(value, range(1, 2 * len(pairs), 2), [size for pair in pairs for size in pair])
+    return ops.reshape(spread, [combine("multiply", *pair) for pair in pairs])
 
 
 def _pad(node: Node, value: ir.Value, amounts: ir.Value, fill: ir.Value | None = None) -> ir.Value:
-    flat, dtype = sized.elements(amounts), ir.dtype_of(value.type)
-    lows, highs, none = flat[::2], flat[1::2], [0] * value.type.rank
-    sizes = [sized.fold("add", parts, 0) for parts in zip(sized.sizes_of(value), lows, highs, strict=True)]
-    operands, type_ = [value, ir.scalar(0, dtype) if fill is None else fill], sized.type_of(sizes, dtype)
+    flat = ops.elements(amounts)
     for amount in flat:
         sized.require_at_least(amount, 0, "TensorFlow's Pad takes no negative amount, so the array is too long for it")
-    if not sized.is_static(*flat):
-        return ir.emit("dynamic_pad", [*operands, sized.vector(lows), sized.vector(highs), sized.vector(none)], type_)
-    edges = numbers(amounts)
-    lists = {"edge_padding_low": edges[::2], "edge_padding_high": edges[1::2], "interior_padding": none}
-    return ir.emit("pad", operands, type_, **{name: ir.axes(each) for name, each in lists.items()})
-
-
-def reversed_along(value: ir.Value, axes: Sequence[int]) -> ir.Value:
-    return ir.emit("reverse", [value], value.type, dimensions=ir.axes(axes)) if axes else value
+    return ops.pad(value, 0 if fill is None else fill, list(zip(flat[::2], flat[1::2], strict=True)))
 
 
 def _mirror_pad(node: Node, value: ir.Value, amounts: ir.Value) -> ir.Value:
-    flat, skipped = sized.elements(amounts), int(node["mode"].s == b"REFLECT")
+    flat, skipped = ops.elements(amounts), int(node["mode"].s == b"REFLECT")
     for axis, (low, high) in enumerate(zip(flat[::2], flat[1::2], strict=True)):
         if not (sized.are_same(low, 0) and sized.are_same(high, 0)):
             last = combine("subtract", combine("subtract", sized.size_of(value, axis), skipped), high)
             before, after = (
-                reversed_along(sized.along(value, axis, *part), [axis]) for part in ((skipped, low), (last, high))
+                ops.reverse(ops.part(value, axis, *part), [axis]) for part in ((skipped, low), (last, high))
             )
-            value = sized.concatenate([before, value, after], axis)
+            value = ops.concatenate([before, value, after], axis)
     return value
 
 
@@ -177,7 +166,7 @@ def _range(node: Node, start: ir.Value, limit: ir.Value, step: ir.Value) -> ir.V
     places = (
         ir.constant(np.arange(count).astype(dtype))
         if isinstance(count, int) and count <= 64
-        else sized.iota([count], 0, dtype)
+        else ops.iota([count], 0, dtype)
     )
     return apply("add", apply("multiply", places, step), start)
 
@@ -219,24 +208,24 @@ TABLE: dict[str, Lowering] = {
     **dict.fromkeys(("Pad", "PadV2"), _pad),
     **dict.fromkeys(("Shape", "ShapeN"), _shape),
     "BroadcastArgs": _broadcast_shapes,
-    "BroadcastTo": lambda _, value, shape: sized.broadcast(value, sized.elements(shape)),
-    "ConcatV2": lambda _, *operands: sized.concatenate(operands[:-1], axis_of(operands[-1], operands[0].type.rank)),
+    "BroadcastTo": lambda _, value, shape: ops.broadcast_to(value, ops.elements(shape)),
+    "ConcatV2": lambda _, *operands: ops.concatenate(operands[:-1], axis_of(operands[-1], operands[0].type.rank)),
     "EnsureShape": _ensure_shape,
     "ExpandDims": lambda _, value, axis: _with_axis(value, axis_of(axis, value.type.rank + 1)),
-    "Fill": lambda _, shape, value: sized.broadcast(value, sized.elements(shape)),
+    "Fill": lambda _, shape, value: ops.broadcast_to(value, ops.elements(shape)),
     "MirrorPad": _mirror_pad,
-    "OnesLike": lambda _, value: sized.full_like(value, 1),
+    "OnesLike": lambda _, value: ops.full_like(value, 1),
     "Pack": _pack,
     "Range": _range,
     "Rank": lambda _, value: sized.as_scalar(value.type.rank),
     "Reshape": _reshape,
-    "ReverseV2": lambda _, value, axes: reversed_along(value, [axis % value.type.rank for axis in numbers(axes)]),
+    "ReverseV2": lambda _, value, axes: ops.reverse(value, [axis % value.type.rank for axis in numbers(axes)]),
     "Size": _size,
     "Split": _split,
     "SplitV": _split_unevenly,
     "Squeeze": _squeeze,
     "Tile": _tile,
-    "Transpose": lambda _, value, order: sized.transpose(value, [axis % value.type.rank for axis in numbers(order)]),
+    "Transpose": lambda _, value, order: ops.transpose(value, [axis % value.type.rank for axis in numbers(order)]),
     "Unpack": _unpack,
-    "ZerosLike": lambda _, value: sized.full_like(value, 0),
+    "ZerosLike": lambda _, value: ops.full_like(value, 0),
 }
