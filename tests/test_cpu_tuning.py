@@ -7,12 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close, exported, model_of, normal, python, run_in_plain_jaxlib
+from helpers import assert_close, exported, model_of, normal, python
 from jax import lax
 
 import callmodule
-from callmodule._compiler import evaluating
-from callmodule._ir import parsing
 
 pytestmark = pytest.mark.filterwarnings("ignore:the precision .*slower")
 PRECISIONS = {"bfloat16": "bf16[", "int8": "s8["}
@@ -304,37 +302,6 @@ print("jax" in sys.modules, "f32[3,3,32,32]" in text, "f32[17,61]" in text)
 """
     assert python(code, cwd=tmp_path) == "False True True"
     assert_close(np.load(tmp_path / "y.npy"), function(x), 1e-3)
-
-
-RECIPES = {
-    "arithmetic": lambda x: (lax.rsqrt(lax.abs(x)) - lax.sqrt(x)) * -x / (x + 1),
-    "to int8": lambda x: ((x * 100).astype(np.int8), lax.round(x * 4, lax.RoundingMethod.TO_NEAREST_EVEN)),
-    "to 16 bits": lambda x: (x.astype(jnp.bfloat16), (x * 1e5).astype(np.float16)),
-    "bfloat16 to int8": lambda x: x.astype(jnp.bfloat16).astype(np.int8),
-    "maximum": lambda x: (abs(x).max(0), abs(x).max(1), abs(x).max()),
-    "sum": lambda x: (x.sum(0), x.sum(1)),
-    "layout": lambda x: lax.concatenate([lax.rev(x, (0, 1)).T, x.reshape(7, 5)], 1),
-    "slice": lambda x: lax.slice(x, (1, 0), (5, 6), (2, 4)),
-    "broadcast": lambda x: lax.broadcast_in_dim(x.reshape(5, 1, 7), (2, 5, 3, 7), (1, 2, 3)),
-}
-
-
-@pytest.mark.parametrize("name", RECIPES)
-def test_numpy_computes_a_recipe_as_xla_does(name):
-    x = spoiled(normal(5, 7))
-    x[1, :5] = 0, -0.0, 0.625, 0.375, -1
-    text = jax.jit(RECIPES[name]).lower(x).as_text()
-    with parsing.opened(text.encode()) as module:
-        assert evaluating.can_evaluate(module)
-        for result, wanted in zip(evaluating.evaluate(module, [x]), run_in_plain_jaxlib(text, x), strict=True):
-            assert result.dtype == wanted.dtype
-            assert_close(result.astype(np.float32), wanted.astype(np.float32), 1e-6)
-
-
-@pytest.mark.parametrize("function", [jnp.sin, jnp.prod, jnp.max, lambda x: x.astype(np.int32), lambda x: x @ x])
-def test_numpy_leaves_other_recipes_to_xla(function):
-    with parsing.opened(jax.jit(function).lower(normal(17, 17)).as_text().encode()) as module:
-        assert not evaluating.can_evaluate(module)
 
 
 def test_a_single_row_keeps_the_algorithm_of_its_product():

@@ -37,3 +37,21 @@ def test_no_file_outside_xla_uses_anothers_private_members():
     paths = [path for path in PACKAGE.rglob("*.py") if "_xla" not in path.relative_to(PACKAGE).parts]
     found = {(path.relative_to(PACKAGE).as_posix(), name) for path in paths for name in foreign_private_names(path)}
     assert found == EXCEPTIONS
+
+
+def searches_of_an_errors_text(path):
+    for handler in ast.walk(ast.parse(path.read_text())):
+        for node in ast.walk(handler) if isinstance(handler, ast.ExceptHandler) else ():
+            is_search = isinstance(node, ast.Compare) or (
+                isinstance(node, ast.Call) and ast.unparse(node).startswith("re.")
+            )
+            if is_search and f"str({handler.name})" in ast.unparse(node):
+                yield node
+
+
+def test_only_xla_tells_errors_apart_by_their_text():
+    found = {
+        path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*.py") if any(searches_of_an_errors_text(path))
+    }
+    # NumPy has no class for its refusal of a pickle.
+    assert {name for name in found if not name.startswith("_xla/")} == {"_formats/array_files.py"}

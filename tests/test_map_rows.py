@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from callmodule._compiler.passes.mapping.map_rows import MapRows
 from helpers import assert_close, normal, run_in_plain_jaxlib
 from jax import lax
 
 from callmodule import _ir as ir
 from callmodule._compiler.passes.inline_calls import InlineCalls
+from callmodule._compiler.passes.map_rows import MapRows
 from callmodule._ir import parsing
 
 ROWS, POISONED = 4, 1

@@ -11,11 +11,8 @@ from tf_cases import case
 from tf_graphs import Graph
 
 import callmodule
-from callmodule import _ir as ir
 from callmodule._core import dtypes
 from callmodule._formats.readers.saved_model import tf_ops
-from callmodule._ir import parsing
-from callmodule._ir.evaluating import known
 
 RECORDED = json.loads(gzip.decompress((DATA / "saved_models" / "ops.json.gz").read_bytes()))
 I32, I64, F32 = map(np.dtype, ("i4", "i8", "f4"))
@@ -96,31 +93,3 @@ def test_a_function_that_is_used_as_an_op_has_named_results(tmp_path):
     graph.function("second", ["x"], y="call:negated:0").add(name="call", op="both", inputs=["x"])
     graph.output("y", graph.op("second", graph.probe))
     np.testing.assert_equal(callmodule.load(graph.save(tmp_path))(X)["y"], -X)
-
-
-@pytest.mark.parametrize(
-    ("number", "source", "op", "target"),
-    [
-        ("2147483648.0", "f32", "convert", "i32"),
-        ("9223372036854775808.0", "f64", "convert", "i64"),
-        ("0x7FC00000", "f32", "convert", "i32"),
-        ("-2.5", "f32", "convert", "i32"),
-        ("4294967299", "i64", "convert", "i32"),
-        ("-1", "i32", "convert", "ui8"),
-        ("1.0e-40", "f32", "ceil", "f32"),
-        ("-0.0", "f32", "sign", "f32"),
-        ("-2147483648", "i32", "abs", "i32"),
-    ],
-)
-def test_what_is_folded_equals_what_is_computed(number, source, op, target):
-    text = f"""
-    func.func @main(%x: tensor<{source}>) -> (tensor<{source}>, tensor<{target}>, tensor<{target}>) {{
-      %c = stablehlo.constant dense<{number}> : tensor<{source}>
-      %0 = "stablehlo.{op}"(%c) : (tensor<{source}>) -> tensor<{target}>
-      %1 = "stablehlo.{op}"(%x) : (tensor<{source}>) -> tensor<{target}>
-      return %c, %0, %1 : tensor<{source}>, tensor<{target}>, tensor<{target}>
-    }}""".encode()
-    with parsing.opened(text) as module:
-        constant, folded, _ = map(known, ir.terminator(ir.body(ir.main(module))).operands)
-        constant = constant.copy()
-    assert folded is None or folded.tobytes() == callmodule.load(text)(constant)[2].tobytes()

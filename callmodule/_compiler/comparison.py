@@ -91,50 +91,36 @@ def _widened(pair: list[Value]) -> list[Value]:
 
 def _special(pair: list[Value], infinite_too: bool) -> tuple[list[Value], Value]:
     """The pair with 0 in place of NaN, and of infinities if asked, and where its sides disagree about those."""
-    zero, (left, right) = ops.full_like(pair[0], 0), pair
     is_nan = [ir.compare("NE", side, side) for side in pair]
     if infinite_too:
         plain = [ops.apply("is_finite", side, dtype=np.dtype(bool)) for side in pair]
     else:
         plain = [ops.apply("not", flags) for flags in is_nan]
-    agree = ops.fold("or", [ops.apply("and", *plain), ops.apply("and", *is_nan), ir.compare("EQ", left, right)])
-    return [ops.apply("select", keep, side, zero) for keep, side in zip(plain, pair, strict=True)], ops.apply(
-        "not", agree
-    )
+    agree = ops.fold("or", [ops.apply("and", *plain), ops.apply("and", *is_nan), ir.compare("EQ", *pair)])
+    numbers = [ops.apply("select", keep, side, 0) for keep, side in zip(plain, pair, strict=True)]
+    return numbers, ops.apply("not", agree)
 
 
 def _scaled(pairs: Sequence[list[Value]]) -> tuple[Value, Value, Value, Value]:
     """A scale that keeps huge values from overflowing, then |expected|, |actual| and their distance, each scaled."""
     largest = ops.fold("maximum", [ops.apply("abs", side) for pair in pairs for side in pair])
-    scale = ops.apply(
-        "select",
-        ir.compare("GT", largest, ops.full_like(largest, 1e30)),
-        ops.full_like(largest, 0.25),
-        ops.full_like(largest, 1),
-    )
+    is_huge = ir.compare("GT", largest, ops.full_like(largest, 1e30))
+    scale = ops.apply("select", is_huge, 0.25, ops.full_like(largest, 1))
     left, right = ([ops.apply("multiply", pair[side], scale) for pair in pairs] for side in (0, 1))
+    distance = [ops.apply("subtract", *parts) for parts in zip(left, right, strict=True)]
+    return scale, _modulus(left), _modulus(right), _modulus(distance)
 
-    def modulus(parts: Sequence[Value]) -> Value:
-        real = _dtype(scale)
-        whole = (
-            parts[0] if len(parts) == 1 else ops.apply("complex", *parts, dtype=np.promote_types(real, np.complex64))
-        )
-        return ops.apply("abs", whole, dtype=real)
 
-    return (
-        scale,
-        modulus(left),
-        modulus(right),
-        modulus([ops.apply("subtract", *p) for p in zip(left, right, strict=True)]),
-    )
+def _modulus(parts: Sequence[Value]) -> Value:
+    real = _dtype(parts[0])
+    whole = parts[0] if len(parts) == 1 else ops.apply("complex", *parts, dtype=np.promote_types(real, np.complex64))
+    return ops.apply("abs", whole, dtype=real)
 
 
 def _unless(clashes: Sequence[Value], error: Value, is_within: Value) -> tuple[Value, Value]:
     """The error and the mask, given where special values clash."""
     clash = ops.fold("or", clashes)
-    return ops.apply("select", clash, ops.full_like(error, math.inf), error), ops.apply(
-        "or", clash, ops.apply("not", is_within)
-    )
+    return ops.apply("select", clash, math.inf, error), ops.apply("or", clash, ops.apply("not", is_within))
 
 
 def _relative(pairs: list[list[Value]], dtype: DType, *limits: Value) -> tuple[Value, Value]:
@@ -145,11 +131,10 @@ def _relative(pairs: list[list[Value]], dtype: DType, *limits: Value) -> tuple[V
     for pair in pairs:
         wide = _widened(pair)
         numbers, clash = _special(wide, infinite_too=False)
-        numbers = [ops.apply("clamp", ops.full_like(side, -top), side, ops.full_like(side, top)) for side in numbers]
+        numbers = [ops.apply("clamp", -top, side, top) for side in numbers]
         if is_half:
             numbers = [
-                ops.apply("select", ir.compare("NE", s, s), ops.full_like(s, 2**20), n)
-                for s, n in zip(wide, numbers, strict=True)
+                ops.apply("select", ir.compare("NE", s, s), 2**20, n) for s, n in zip(wide, numbers, strict=True)
             ]
         finite.append(numbers)
         clashes.append(clash)
@@ -179,10 +164,9 @@ def _ulps(pairs: list[list[Value]], dtype: DType, *limits: Value) -> tuple[Value
         mask = ops.full_like(most, 2 ** (bits - has_sign) - 1)
         sizes = [ops.apply("and", code, mask) for code in codes]
         apart = ops.apply("subtract", ops.apply("maximum", *sizes), ops.apply("minimum", *sizes))
-        distance = ops.apply(
-            "select", ir.compare("GT", ops.apply("xor", *codes), mask), ops.apply("add", *sizes), apart
-        )
-        distances.append(ops.apply("select", ir.compare("NE", wide[0], wide[0]), ops.full_like(most, 0), distance))
+        signs_differ = ir.compare("GT", ops.apply("xor", *codes), mask)
+        distance = ops.apply("select", signs_differ, ops.apply("add", *sizes), apart)
+        distances.append(ops.apply("select", ir.compare("NE", wide[0], wide[0]), 0, distance))
         clashes.append(_special(wide, infinite_too=True)[1])
     distance = ops.fold("maximum", distances)
     return _unless(clashes, ops.convert(distance, _wide("f", dtype)), ir.compare("LE", distance, most))

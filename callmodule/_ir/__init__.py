@@ -1,7 +1,6 @@
 """Small helpers over MLIR. Other packages import this one as `ir`."""
 
 from callmodule._ir.attributes import (
-    ConvolutionNumbers,
     DotNumbers,
     Window,
     channel,
@@ -10,6 +9,7 @@ from callmodule._ir.attributes import (
     convolution_numbers,
     dot_attribute,
     dot_numbers,
+    drop_attributes,
     gather_numbers,
     group_mesh_axes,
     integer,
@@ -29,19 +29,21 @@ from callmodule._ir.building import (
     cast,
     compare,
     copy,
+    copy_body,
     create,
     dimension_size,
     emit,
+    give,
     i64,
     rebuild,
     reduce,
+    region,
     tuple_items,
 )
 from callmodule._ir.constants import (
     array_of,
     constant,
     dense,
-    has_buffer,
     is_dense,
     is_number,
     is_readable,
@@ -51,7 +53,7 @@ from callmodule._ir.constants import (
     scalar,
     small_integers,
 )
-from callmodule._ir.diagnostics import ModuleError, Remark, decline, line_of, remarks
+from callmodule._ir.diagnostics import ModuleError, decline, remarks
 from callmodule._ir.function_edits import (
     append_arguments,
     at_start,
@@ -77,6 +79,7 @@ from callmodule._ir.operations import (
     CONTROL_FLOW,
     CUSTOM_CALL,
     ELEMENTWISE,
+    INDEX_PROMISES,
     MANUAL,
     before,
     blocks,
@@ -92,6 +95,7 @@ from callmodule._ir.operations import (
     is_used,
     keep_only,
     label,
+    looking_through,
     name_sources,
     operation_name,
     ops,

@@ -1,7 +1,7 @@
 """Emitting array ops whose result types follow from their operands. Where a `Size` is taken, shapes may be dynamic."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,10 +27,11 @@ def _shaped(name: str, operands: Sequence[Value], shape: Sequence[Size], **attri
     return emit(name, operands, sized.type_of(shape, dtype_of(operands[0].type)), **attributes)
 
 
-def apply(name: str, *operands: Value, dtype: DType | None = None) -> Value:
-    """An elementwise op. Its result has the shape of its last operand, and by default its dtype too."""
-    last = operands[-1].type
-    return emit(name, operands, last if dtype is None else tensor_type(shape_of(last), dtype))
+def apply(name: str, *operands: Value | float, dtype: DType | None = None) -> Value:
+    """An elementwise op. Numbers take the type of the last array, and so does the result, but for a given `dtype`."""
+    last = [each for each in operands if not isinstance(each, int | float)][-1]
+    values = [full_like(last, each) if isinstance(each, int | float) else each for each in operands]
+    return emit(name, values, last.type if dtype is None else tensor_type(shape_of(last.type), dtype))
 
 
 def fold(name: str, values: Iterable[Value]) -> Value:
@@ -118,6 +119,11 @@ def part(value: Value, axis: int, start: Size, count: Size) -> Value:
     return strided(value, starts, shape)
 
 
+def item(value: Value, index: int) -> Value:
+    """One entry of the first axis, without that axis."""
+    return reshape(part(value, 0, index, 1), sizes_of(value)[1:])
+
+
 def columns(value: Value, start: int, count: int) -> Value:
     return part(value, -1, start, count)
 
@@ -142,6 +148,21 @@ def dilate(value: Value, fill: float | Value, gaps: Sequence[int]) -> Value:
     return pad(value, fill, [(0, 0)] * len(gaps), gaps)
 
 
+def is_inside(shape: Sequence[int], sizes: Mapping[int, Size]) -> Value:
+    """Where an array of this shape is before the size of each given axis."""
+    masks = []
+    for axis, size in sizes.items():
+        places = iota([shape[axis]], 0, INDEX)
+        masks.append(broadcast(building.compare("LT", places, spread(sized.as_scalar(size), places)), [axis], shape))
+    return fold("and", masks)
+
+
+def masked(value: Value, sizes: Mapping[int, Size], fill: Value) -> Value:
+    """A static value with `fill`, which is a scalar or has its shape, past the size of each given axis."""
+    shape = value.type.shape
+    return apply("select", is_inside(shape, sizes), value, broadcast_to(fill, shape)) if sizes else value
+
+
 def dynamic_slice(value: Value, starts: Sequence[Value], shape: Sequence[int]) -> Value:
     return _shaped("dynamic_slice", [value, *starts], shape, slice_sizes=axes(shape))
 
@@ -159,12 +180,11 @@ def sort_descending(keys: Value, values: Value) -> Op:
     """A stable sort along the last axis, in the order of `top_k`."""
     attributes = {"dimension": i64(keys.type.rank - 1), "is_stable": mlir.BoolAttr.get(True)}
     op = building.create("stablehlo.sort", [keys, values], [keys.type, values.type], attributes, regions=1)
-    block = op.regions[0].blocks.append(*(tensor_type((), dtype_of(v.type)) for v in (keys, keys, values, values)))
-    with mlir.InsertionPoint(block):
-        is_before = building.compare("GT", block.arguments[0], block.arguments[1])
+    with building.region(op, [tensor_type((), dtype_of(v.type)) for v in (keys, keys, values, values)]) as arguments:
+        is_before = building.compare("GT", arguments[0], arguments[1])
         if dtypes.is_float(dtype_of(keys.type)):
             is_before.owner.attributes["compare_type"] = stablehlo.ComparisonTypeAttr.get("TOTALORDER")
-        building.create("stablehlo.return", [is_before], [])
+        building.give(is_before)
     return op
 
 
@@ -210,16 +230,22 @@ def elements(value: Value, depth: int = 0) -> list[Size]:
             return inner[slice(*(integers(op, name)[0] for name in ("start_indices", "limit_indices", "strides")))]
         is_narrow = dtype_of(value.type) == INDEX
         return [(size + 2**31) % 2**32 - 2**31 if is_narrow and isinstance(size, int) else size for size in inner]
-    flat = convert(value, INDEX)
     if not value.type.rank:
-        return [flat]
-    flat = reshape(flat, [count])
-    return [reshape(strided(flat, [at], [1]), []) for at in range(count)]
+        return [convert(value, INDEX)]
+    flat = reshape(convert(value, INDEX), [count])
+    return [item(flat, at) for at in range(count)]
+
+
+def per_index(sizes: Sequence[Size], indices: Value, vector_axis: int) -> Value:
+    """A size for each entry of an index vector, in the shape of a gather's or a scatter's indices."""
+    if len(sizes) == 1:
+        return spread(sized.as_scalar(sizes[0]), indices)
+    return spread(vector(sizes), indices, [vector_axis])
 
 
 def as_index(value: Value) -> Value:
     """Integers of any type as INDEX. One that does not fit stays outside any array."""
     least, most = dtypes.integer_range(dtype_of(value.type))
     if most > (limit := np.iinfo(INDEX).max):
-        value = apply("clamp", full_like(value, max(least, -1)), value, full_like(value, limit))
+        value = apply("clamp", max(least, -1), value, limit)
     return convert(value, INDEX)

@@ -24,6 +24,12 @@ def integers(op: Op, attribute: str) -> list[int]:
     return [int(number) for number in op.attributes[attribute]] if attribute in op.attributes else []
 
 
+def drop_attributes(op: Op, *names: str) -> None:
+    for name in names:
+        if name in op.attributes:
+            del op.attributes[name]
+
+
 def comparison(op: Op) -> str:
     """The direction of a `compare`, such as `LT`."""
     return str(stablehlo.ComparisonDirectionAttr(op.attributes["comparison_direction"]).value)

@@ -1,12 +1,13 @@
 """Making new ops at the insertion point."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from callmodule._ir.handles import Op, Type, Value
-from callmodule._ir.operations import walk
+from callmodule._ir.handles import Block, Op, Type, Value
+from callmodule._ir.operations import ops, walk
 from callmodule._ir.types import dtype_of, shape_of, tensor_type, tuple_types
 from callmodule._xla.mlir import ir as mlir
 from callmodule._xla.mlir import stablehlo
@@ -35,8 +36,8 @@ def rebuild(op: Op, operands: Sequence[Value], results: Sequence[Type]) -> Op:
     attributes = {name: op.attributes[name] for name in op.attributes}
     point = mlir.InsertionPoint(op)
     new: Op = mlir.Operation.create(op.name, results, operands, attributes, None, len(op.regions), op.location, point)
-    for old_region, region in zip(op.regions, new.regions, strict=True):
-        old_region.blocks[0].append_to(region)
+    for old_region, new_region in zip(op.regions, new.regions, strict=True):
+        old_region.blocks[0].append_to(new_region)
     return new.operation
 
 
@@ -47,6 +48,27 @@ def copy(op: Op, place: Any, copies: dict[Value, Value]) -> None:
         for index, value in enumerate(inner.operands):
             inner.operands[index] = copies.get(value, value)
     copies.update(zip(op.results, new.results, strict=True))
+
+
+def copy_body(block: Block, arguments: Iterable[Value]) -> list[Value]:
+    """Clone the block's ops to the insertion point, on these arguments, and give what they return."""
+    copies = dict(zip(block.arguments, arguments, strict=True))
+    *steps, end = ops(block)
+    for step in steps:
+        copy(step, mlir.InsertionPoint.current, copies)
+    return [copies.get(value, value) for value in end.operands]
+
+
+@contextlib.contextmanager
+def region(op: Op, types: Sequence[Type], index: int = 0) -> Iterator[list[Value]]:
+    """New ops go into a new block of `op`, whose arguments this yields. `give` ends the block."""
+    block = op.regions[index].blocks.append(*types)
+    with mlir.InsertionPoint(block):
+        yield list(block.arguments)
+
+
+def give(*results: Value) -> None:
+    create("stablehlo.return", results, [])
 
 
 def emit(name: str, operands: Sequence[Value], result: Type, **attributes: Any) -> Value:
@@ -87,19 +109,16 @@ def reduce(
     shape = tuple(size for axis, size in enumerate(shape_of(operands[0].type) or ()) if axis not in over)
     types = [tensor_type(shape, dtype_of(operand.type)) for operand in operands]
     op = create("stablehlo.reduce", [*operands, *starts], types, {"dimensions": axes(over)}, regions=1)
-    block = op.regions[0].blocks.append(*(start.type for start in [*starts, *starts]))
-    with mlir.InsertionPoint(block):
-        pairs = [(block.arguments[index], block.arguments[index + len(starts)]) for index in range(len(starts))]
-        create(
-            "stablehlo.return", [emit(name, pair, pair[0].type) for name, pair in zip(names, pairs, strict=True)], []
-        )
+    with region(op, [start.type for start in starts] * 2) as arguments:
+        pairs = zip(names, arguments, arguments[len(starts) :], strict=False)
+        give(*(emit(name, [left, right], left.type) for name, left, right in pairs))
     return list(op.results)
 
 
 def branch(condition: Value, result: Type, if_true: Callable[[], Value], if_false: Callable[[], Value]) -> Value:
     """An `if` with one result. Each function emits the ops of its branch."""
     op = create("stablehlo.if", [condition], [result], regions=2)
-    for region, build in zip(op.regions, (if_true, if_false), strict=True):
-        with mlir.InsertionPoint(region.blocks.append()):
-            create("stablehlo.return", [build()], [])
+    for index, build in enumerate((if_true, if_false)):
+        with region(op, [], index):
+            give(build())
     return op.result

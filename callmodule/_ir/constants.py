@@ -9,7 +9,7 @@ from callmodule._core import dtypes
 from callmodule._core.dtypes import Array, DType
 from callmodule._ir.building import emit
 from callmodule._ir.handles import Op, Value
-from callmodule._ir.operations import CONSTANT, producer, producer_named
+from callmodule._ir.operations import CONSTANT, looking_through, producer, producer_named
 from callmodule._ir.types import dtype_of, element_count, tensor_type
 from callmodule._xla.mlir import ir as mlir
 
@@ -95,9 +95,7 @@ def small_integers(value: Value) -> list[int] | None:
 
 def number_of(value: Value) -> float | None:
     """The one number that all of `value` holds, if it is a float32 or float64 constant or a broadcast of one."""
-    while (op := producer_named(value, "broadcast_in_dim", "dynamic_broadcast_in_dim", "reshape")) is not None:
-        value = op.operands[0]
-    op = producer_named(value, "constant")
+    op = producer_named(looking_through(value, "broadcast_in_dim", "dynamic_broadcast_in_dim", "reshape"), "constant")
     if op is None or str(value.type.element_type) not in ("f32", "f64") or not is_dense(op) or not is_splat(op):
         return None
     return float(_value_of(op).get_splat_value().value)

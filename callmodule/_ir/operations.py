@@ -16,6 +16,8 @@ CUSTOM_CALL = "stablehlo.custom_call"
 BRANCHES = ("stablehlo.case", "stablehlo.if")
 CONTROL_FLOW = (*BRANCHES, "stablehlo.while")
 """Their regions may use any value from outside. Others, such as a reduction's, may only use constants."""
+INDEX_PROMISES = ("indices_are_sorted", "unique_indices")
+"""Attributes of a gather or a scatter. Padding in its indices keeps none of them."""
 MANUAL = "sdy.manual_computation"
 ELEMENTWISE = {
     *("abs", "add", "and", "atan2", "cbrt", "ceil", "clamp", "compare", "complex", "convert", "cosine", "divide"),
@@ -196,6 +198,13 @@ def producer_named(value: Value, *names: str) -> Op | None:
     """The op whose result `value` is, if it is one of these StableHLO ops."""
     op = producer(value)
     return op if op is not None and op.name.removeprefix("stablehlo.") in names else None
+
+
+def looking_through(value: Value, *names: str) -> Value:
+    """The first operand from which a chain of these StableHLO ops makes `value`."""
+    while (op := producer_named(value, *names)) is not None:
+        value = op.operands[0]
+    return value
 
 
 def reducer_name(op: Op, region: int = 0) -> str:

@@ -1,6 +1,7 @@
 """Arithmetic and assertions on sizes that are known now or only later. Refinement can fold all that these emit."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -14,8 +15,8 @@ from callmodule._ir.building import emit
 from callmodule._ir.constants import scalar
 from callmodule._ir.evaluating import SHORT, can_fold, known
 from callmodule._ir.handles import Type, Value
-from callmodule._ir.operations import defining, producer, producer_named
-from callmodule._ir.types import element_count, tensor_type
+from callmodule._ir.operations import defining, operation_name, producer, producer_named
+from callmodule._ir.types import dtype_of, element_count, tensor_type
 from callmodule._xla.mlir import ir as mlir
 
 Size: TypeAlias = int | Value
@@ -29,6 +30,11 @@ _ON_SIZES: dict[str, Callable[[int, int], int]] = {
     "minimum": min,
     "multiply": operator.mul,
     "subtract": operator.sub,
+}
+_ON_GREATEST: dict[str, Callable[[list[float]], float]] = {
+    **dict.fromkeys(("convert", "divide", "reshape"), max),
+    "add": sum,
+    "multiply": math.prod,
 }
 
 
@@ -171,3 +177,21 @@ def is_plain_size(value: Value, depth: int = 8) -> bool:
     if op is None or not holds_sizes(value):
         return False
     return op.name == "stablehlo.get_dimension_size" or all(is_plain_size(each, depth - 1) for each in op.operands)
+
+
+def are_not_negative(*values: Value) -> bool:
+    return all(_greatest(value) < math.inf for value in values)
+
+
+def _greatest(value: Value, depth: int = 8) -> float:
+    """The most that these integers can be. Infinite unless it is plain to see that they are not negative."""
+    if producer_named(value, "get_dimension_size"):
+        return 2**31 - 1
+    if not holds_sizes(value):
+        return math.inf
+    if (array := known(value)) is not None:
+        return int(array.max()) if array.min() >= 0 else math.inf
+    if not depth or (op := producer_named(value, *_ON_GREATEST)) is None:
+        return math.inf
+    most = _ON_GREATEST[operation_name(op)]([_greatest(each, depth - 1) for each in op.operands])
+    return most if most <= np.iinfo(dtype_of(value.type)).max else math.inf

@@ -38,8 +38,7 @@ class Batch(NamedTuple):
     def rebuild(self, op: ir.Op, operands: Iterable[ir.Value], **attributes: Any) -> list[ir.Value]:
         """The results of an op like this one, with rows."""
         new = ir.rebuild(op, list(operands), [self.type_for(type_) for type_ in op.results.types])
-        if "sdy.sharding_rule" in new.attributes:  # It lists the axes, and one device has no use for it.
-            del new.attributes["sdy.sharding_rule"]
+        ir.drop_attributes(new, "sdy.sharding_rule")  # It lists the axes, and one device has no use for it.
         for name, attribute in attributes.items():
             new.attributes[name] = attribute
         return list(new.results)
@@ -72,10 +71,7 @@ def row_by_row(op: ir.Op, batch: Batch) -> list[ir.Value]:
     """A copy of the op for each row, for the rare forms that have no place for another axis."""
     stacks: list[list[ir.Value]] = [[] for _ in op.results]
     for row in range(batch.size):
-        copies = {}
-        for value in filter(batch.has, op.operands):
-            shape = batch.row_shape(value)
-            copies[value] = ops.reshape(ops.strided(value, [row] + [0] * len(shape), [1, *shape]), shape)
+        copies = {value: ops.item(value, row) for value in filter(batch.has, op.operands)}
         ir.copy(op, ir.mlir.InsertionPoint(op), copies)
         for stack, result in zip(stacks, op.results, strict=True):
             stack.append(ops.reshape(copies[result], [1, *result.type.shape]))

@@ -1,6 +1,5 @@
 """Sizes in one bucket: how much room each needs, and its true value when the module runs."""
 
-import functools
 from collections.abc import Mapping, Sequence
 
 from callmodule import _ir as ir
@@ -45,12 +44,12 @@ class Bucket:
 
     def _sum(self, size: Size) -> ir.Value:
         if len(size.terms) > 1:
-            return _all("add", [self.true(Size([term])) for term in size.terms])
+            return ops.fold("add", [self.true(Size([term])) for term in size.terms])
         ((product, coefficient),) = size.terms
         if len(product) == 1 and coefficient == 1:
             return self._factor(product[0])
         factors = [Size([((factor,), 1)]) for factor in product] + [constant(coefficient)] * (coefficient != 1)
-        return _all("multiply", list(map(self.true, factors)))
+        return ops.fold("multiply", list(map(self.true, factors)))
 
     def _factor(self, factor: Factor) -> ir.Value:
         if factor.is_variable:
@@ -69,7 +68,3 @@ class Bucket:
 
 def index(number: int) -> ir.Value:
     return ir.scalar(number, INDEX)
-
-
-def _all(name: str, values: Sequence[ir.Value]) -> ir.Value:
-    return functools.reduce(lambda left, right: ops.apply(name, left, right), values)

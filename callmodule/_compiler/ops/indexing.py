@@ -5,10 +5,7 @@ from typing import NamedTuple
 
 from callmodule import _ir as ir
 from callmodule._compiler.ops import padded
-from callmodule._compiler.ops.batch import (
-    Batch,
-    shifted,
-)
+from callmodule._compiler.ops.batch import Batch, shifted
 from callmodule._compiler.ops.bucket import Bucket, index
 from callmodule._compiler.ops.record import Op
 from callmodule._compiler.ops.site import Axes, Dims, Link, Site, sizes_of
@@ -85,17 +82,7 @@ def _last_starts(bucket: Bucket, site: Site, found: Lookup, indices: ir.Value) -
     if not any(bucket.varies(size) for axis in found.indexed for size in (shape[axis], found.window[axis])):
         return None
     lasts = [bucket.true(shape[axis] - found.window[axis]) for axis in found.indexed]
-    if len(lasts) == 1:
-        return ops.spread(lasts[0], indices)
-    vector = ops.concatenate([ops.reshape(last, [1]) for last in lasts], 0)
-    return ops.broadcast(vector, [found.vector_axis], indices.type.shape)
-
-
-def _forget_promises(op: ir.Op) -> None:
-    """The padding of the indices keeps none of them."""
-    for name in ("indices_are_sorted", "unique_indices"):
-        if name in op.attributes:
-            del op.attributes[name]
+    return ops.per_index(lasts, indices, found.vector_axis)
 
 
 def _mask_gather(bucket: Bucket, site: Site) -> None:
@@ -106,7 +93,7 @@ def _mask_gather(bucket: Bucket, site: Site) -> None:
     if op.name == "stablehlo.dynamic_gather":
         padded.set_sizes(op, 2, bucket.rooms(found.window))
     if any(map(bucket.varies, site.operands[1])):
-        _forget_promises(op)
+        ir.drop_attributes(op, *ir.INDEX_PROMISES)
     padded.keep(bucket, site)
 
 
@@ -161,8 +148,8 @@ def _mask_scatter(bucket: Bucket, site: Site) -> Sequence[ir.Value] | None:
         masks.append(ir.compare("LE", ops.as_index(indices), lasts))
     for mask in (mask for mask in masks if mask is not None and found.indexed):
         # XLA drops an update whose index is out of bounds.
-        indices = ops.apply("select", mask, ops.as_index(indices), ops.spread(index(-1), indices))
-        _forget_promises(op)
+        indices = ops.apply("select", mask, ops.as_index(indices), -1)
+        ir.drop_attributes(op, *ir.INDEX_PROMISES)
     olds = [padded.with_room(bucket, value, shape, found.window) for value in list(op.operands)[:count]]
     padded.set_operands(op, [*olds, indices])
     for result in op.results:
@@ -176,8 +163,7 @@ def _mask_scatter(bucket: Bucket, site: Site) -> Sequence[ir.Value] | None:
     news = list(ir.rebuild(op, list(op.operands), op.results.types).results)
     for axis in partial:
         end = ops.apply("add", _start(found, indices, axis), bucket.true(found.window[axis]))
-        places = padded.positions(olds[0].type.shape[axis])
-        is_before = ops.broadcast(ir.compare("LT", places, ops.spread(end, places)), [axis], olds[0].type.shape)
+        is_before = ops.is_inside(olds[0].type.shape, {axis: end})
         news = [ops.apply("select", is_before, new, old) for new, old in zip(news, olds, strict=True)]
     return news
 
@@ -187,7 +173,7 @@ def _start(found: Lookup, indices: ir.Value, axis: int) -> ir.Value:
     if axis not in found.indexed:
         return index(0)
     vector = ops.reshape(ops.convert(indices, INDEX), [len(found.indexed)])
-    return ops.reshape(ops.strided(vector, [found.indexed.index(axis)], [1]), [])
+    return ops.item(vector, found.indexed.index(axis))
 
 
 def _map_scatter(op: ir.Op, batch: Batch) -> list[ir.Value]:

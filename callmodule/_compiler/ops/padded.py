@@ -35,13 +35,8 @@ def positions(count: int) -> ir.Value:
 
 def is_real(bucket: Bucket, shape: Sequence[int], sizes: Iterable[tuple[int, Size]]) -> ir.Value | None:
     """Where an array of this shape is inside the true size of each given axis. None if it is so everywhere."""
-    masks = []
-    for axis, size in sizes:
-        if bucket.span(size).least < shape[axis]:
-            places = positions(shape[axis])
-            mask = ir.compare("LT", places, ops.spread(bucket.true(size), places))
-            masks.append(ops.broadcast(mask, [axis], shape))
-    return ops.fold("and", masks) if masks else None
+    true = {axis: bucket.true(size) for axis, size in sizes if bucket.span(size).least < shape[axis]}
+    return ops.is_inside(shape, true) if true else None
 
 
 def masked(

@@ -85,18 +85,13 @@ def _reduce_real(op: ir.Op, mask: ir.Value) -> Sequence[ir.Value]:
     true, truths = ir.scalar(True, np.dtype(bool)), ir.tensor_type(tuple(op.results[0].type.shape), np.dtype(bool))
     values = [*operands[:count], mask, *operands[count:], true]
     new = ir.create(op.name, values, [*op.results.types, truths], {"dimensions": op.attributes["dimensions"]}, 1)
-    block = new.regions[0].blocks.append(*[*old.arguments.types[:count], true.type] * 2)
-    (*lefts, is_left), (*rights, is_right) = list(block.arguments)[: count + 1], list(block.arguments)[count + 1 :]
-    copies = dict(zip(old.arguments, lefts + rights, strict=True))
-    *steps, end = ir.ops(old)
-    with ir.mlir.InsertionPoint(block) as point:
-        for step in steps:
-            ir.copy(step, point, copies)
+    with ir.region(new, [*old.arguments.types[:count], true.type] * 2) as arguments:
+        (*lefts, is_left), (*rights, is_right) = arguments[: count + 1], arguments[count + 1 :]
         chosen = [
-            ops.apply("select", is_right, ops.apply("select", is_left, copies.get(both, both), right), left)
-            for both, left, right in zip(end.operands, lefts, rights, strict=True)
+            ops.apply("select", is_right, ops.apply("select", is_left, both, right), left)
+            for both, left, right in zip(ir.copy_body(old, lefts + rights), lefts, rights, strict=True)
         ]
-        ir.create(end.name, [*chosen, ops.apply("or", is_left, is_right)], [])
+        ir.give(*chosen, ops.apply("or", is_left, is_right))
     return list(new.results)[:count]
 
 

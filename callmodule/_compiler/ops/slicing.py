@@ -45,7 +45,7 @@ def _mask_slice(bucket: Bucket, site: Site) -> ir.Value:
     op, (starts, limits, strides) = site.op, _slice_bounds(site)
     value, steps, shape = op.operands[0], list(map(bucket.fixed, strides)), bucket.rooms(site.results[0])
     if not all(map(formulas.is_known, starts)):
-        given = [ops.reshape(ops.strided(op.operands[1], [axis], [1]), []) for axis in range(len(starts))]
+        given = [ops.item(op.operands[1], axis) for axis in range(len(starts))]
         part = [limit - start for start, limit in zip(starts, limits, strict=True)]
         value = padded.with_room(bucket, value, site.operands[0], part)
         value = ops.dynamic_slice(value, _clamped(bucket, site, given, part), bucket.rooms(part))
@@ -140,10 +140,8 @@ def _map_update_slice(op: ir.Op, batch: Batch) -> list[ir.Value]:
     }
     operands = [batch.rows(target), indices, batch.rows(update)]
     scatter = ir.create("stablehlo.scatter", operands, [operands[0].type], attributes, regions=1)
-    element = ir.tensor_type((), ir.dtype_of(target.type))
-    block = scatter.regions[0].blocks.append(element, element)
-    with ir.mlir.InsertionPoint(block):
-        ir.create("stablehlo.return", [block.arguments[1]], [])
+    with ir.region(scatter, [ir.tensor_type((), ir.dtype_of(target.type))] * 2) as (_, new):
+        ir.give(new)
     return [scatter.result]
 
 

@@ -30,9 +30,7 @@ class DropShardings:
                 with ir.mlir.InsertionPoint(op):
                     ir.replace(op, [ir.cast(op.operands[0], op.result.type)])
                 continue
-            for name in _ATTRIBUTES:
-                if name in op.attributes:
-                    del op.attributes[name]
+            ir.drop_attributes(op, *_ATTRIBUTES)
         for function in ir.functions(module).values():
             for side in ("arg", "res"):
                 old = ir.boundary_attributes(function, side)

@@ -50,9 +50,7 @@ def _forward_loop(loop: ir.Op) -> None:
     end.erase()
     smaller = ir.rebuild(loop, [loop.operands[i] for i in changing], [loop.results[i].type for i in changing])
     # These give a sharding for each of the old results.
-    for name in ("mhlo.sharding", "sdy.sharding"):
-        if name in smaller.attributes:
-            del smaller.attributes[name]
+    ir.drop_attributes(smaller, "mhlo.sharding", "sdy.sharding")
     for index, result in zip(changing, smaller.results, strict=True):
         loop.results[index].replace_all_uses_with(result)
     loop.erase()

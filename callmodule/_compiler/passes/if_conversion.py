@@ -106,7 +106,7 @@ def convert(op: ir.Op) -> None:
         for inner in moved:
             inner.move_before(op)
         outcomes.append(list(end.operands))
-    with ir.mlir.InsertionPoint(op), op.location:
+    with ir.before(op):
         chosen = outcomes.pop()
         for index, outcome in reversed(list(enumerate(outcomes))):
             taken = is_taken(op, index)

@@ -75,7 +75,7 @@ class MaskPadding:
         type_, role = ir.tensor_type((len(self.buckets),), INDEX), Parameter("sizes", len(self.shapes))
         (vector,) = ir.append_arguments(main, [type_], [role])
         with ir.at_start(main):
-            true = {name: ops.reshape(ops.strided(vector, [at], [1]), []) for at, name in enumerate(self.buckets)}
+            true = {name: ops.item(vector, at) for at, name in enumerate(self.buckets)}
             anchor = ir.defining(index(0))
         spans = {name: Span(size, size) for name, size in self.exact.items()}
         return Bucket(spans | {name: Span(1, size) for name, size in self.buckets.items()}, true, anchor)

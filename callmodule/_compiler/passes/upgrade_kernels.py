@@ -83,7 +83,7 @@ class UpgradeKernels:
             if not found:
                 continue
             kind, routine = found[1], found[2]
-            with ir.mlir.InsertionPoint(op), op.location:
+            with ir.before(op):
                 try:
                     if not found[3]:
                         _upgrade(op, kind, routine)

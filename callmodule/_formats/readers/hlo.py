@@ -100,6 +100,4 @@ def _tree(shape: Message) -> Tree:
 
 def _drop_layouts(module: ir.Module) -> None:
     for op in ir.walk(module):
-        for name in ("xla_shape", "result_layout", "source_layout"):
-            if name in op.attributes:
-                del op.attributes[name]
+        ir.drop_attributes(op, "xla_shape", "result_layout", "source_layout")

@@ -59,7 +59,6 @@ def _double_row(op: ir.Op) -> None:
     (row, right), numbers = op.operands, ir.dot_numbers(op)
     rows = ops.barrier(ops.broadcast(row, range(1, row.type.rank + 1), [2, *row.type.shape]))
     shifted = numbers._replace(lhs_contracting_dimensions=[axis + 1 for axis in numbers.lhs_contracting_dimensions])
-    shape = op.result.type.shape
-    type_ = ir.tensor_type((2, *shape), ir.dtype_of(op.result.type))
+    type_ = ir.tensor_type((2, *op.result.type.shape), ir.dtype_of(op.result.type))
     both = ops.barrier(ir.emit("dot_general", [rows, right], type_, dot_dimension_numbers=ir.dot_attribute(shifted)))
-    ir.replace(op, [ops.reshape(ops.strided(both, [0] * type_.rank, [1, *shape]), shape)])
+    ir.replace(op, [ops.item(both, 0)])

@@ -33,7 +33,7 @@ class PadConvolutions:
             elif not stored.is_marked(kernel, "finite"):
                 ir.decline(op, "its kernel is not known to be finite")
             else:
-                with ir.mlir.InsertionPoint(op), op.location:
+                with ir.before(op):
                     op.operands[0] = _padded(image, axes[0], padding)
                 del op.attributes["padding"]
 

@@ -53,12 +53,8 @@ def _trips(loop: ir.Op) -> int:
 
 def _unroll(loop: ir.Op, trips: int) -> None:
     body, carried = ir.blocks(loop)[1], list(map(_kept_apart, loop.operands))
-    *steps, end = ir.ops(body)
     for _ in range(trips):
-        copies = dict(zip(body.arguments, carried, strict=True))
-        for op in steps:
-            ir.copy(op, ir.mlir.InsertionPoint(loop), copies)
-        carried = [_kept_apart(copies.get(value, value)) for value in end.operands]
+        carried = list(map(_kept_apart, ir.copy_body(body, carried)))
     ir.replace(loop, carried)
 
 

@@ -1,4 +1,3 @@
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -73,7 +72,7 @@ def _taps(
 def _pool(op: ir.Op) -> ir.Value:
     name, sizes = ir.reducer_name(op), ir.integers(op, "window_dimensions")
     taps = _taps(op.operands[0], _IDENTITIES[name], sizes, ir.window(op), op.result.type.shape)
-    return _sum(list(taps)) if name == "add" else functools.reduce(functools.partial(ops.apply, name), taps)
+    return _sum(list(taps)) if name == "add" else ops.fold(name, taps)
 
 
 def _convolve(op: ir.Op) -> ir.Value:
@@ -85,12 +84,11 @@ def _convolve(op: ir.Op) -> ir.Value:
     # XLA would take a constant factor out of the sum, which can then overflow.
     rows, terms = ops.barrier(ops.reshape(kernel, [math.prod(sizes), channels])), []
     for index, tap in enumerate(_taps(image, 0, sizes, window, shape)):
-        weights = ops.reshape(ops.strided(rows, [index, 0], [1, channels]), [channels])
-        terms.append(ops.apply("multiply", tap, ops.broadcast(weights, [len(shape) - 1], shape)))
+        terms.append(ops.apply("multiply", tap, ops.broadcast_to(ops.item(rows, index), shape)))
     return _sum(terms)
 
 
 def _sum(terms: Sequence[ir.Value]) -> ir.Value:
     """It starts from a zero that XLA cannot drop, so that terms of -0 give +0, as in the op that it replaces."""
-    zero = ops.broadcast(ops.barrier(ir.scalar(0, ir.dtype_of(terms[0].type))), [], terms[0].type.shape)
-    return functools.reduce(functools.partial(ops.apply, "add"), terms, zero)
+    zero = ops.spread(ops.barrier(ir.scalar(0, ir.dtype_of(terms[0].type))), terms[0])
+    return ops.fold("add", [zero, *terms])

@@ -1,6 +1,5 @@
 """The ops of MLIR's `arith` dialect in StableHLO. Its integers have no sign: each op says how it reads them."""
 
-import math
 from collections.abc import Callable
 
 import numpy as np
@@ -16,32 +15,9 @@ _BOOL, _BYTE = np.dtype(bool), np.dtype(np.int8)
 _PREDICATES = ("EQ", "NE", "LT", "LE", "GT", "GE", "LT", "LE", "GT", "GE")
 _FIRST_UNSIGNED_PREDICATE = 6
 _ROUNDING = "roundingmode"
-_ON_GREATEST: dict[str, Callable[[list[float]], float]] = {
-    **dict.fromkeys(("convert", "divide", "reshape"), max),
-    "add": sum,
-    "multiply": math.prod,
-}
 
 Rule = Callable[..., ir.Value]
 """It takes the op, the dtype of its result, and its operands."""
-
-
-def _greatest(value: ir.Value, depth: int = 8) -> float:
-    """The most that these integers can be. Infinite unless it is plain to see that they are not negative."""
-    if ir.producer_named(value, "get_dimension_size"):
-        return 2**31 - 1
-    if not sized.holds_sizes(value):
-        return math.inf
-    if (array := known(value)) is not None:
-        return int(array.max()) if array.min() >= 0 else math.inf
-    if not depth or (op := ir.producer_named(value, *_ON_GREATEST)) is None:
-        return math.inf
-    most = _ON_GREATEST[ir.operation_name(op)]([_greatest(each, depth - 1) for each in op.operands])
-    return most if most <= np.iinfo(ir.dtype_of(value.type)).max else math.inf
-
-
-def are_not_negative(*values: ir.Value) -> bool:
-    return all(_greatest(value) < math.inf for value in values)
 
 
 def _signed(*values: ir.Value) -> list[ir.Value]:
@@ -52,7 +28,7 @@ def _signed(*values: ir.Value) -> list[ir.Value]:
 
 def _unsigned(*values: ir.Value) -> list[ir.Value]:
     """Masks follow only signed sizes, so those that cannot be negative stay signed."""
-    if are_not_negative(*values):
+    if sized.are_not_negative(*values):
         return list(values)
     dtype = ir.dtype_of(values[0].type)
     return [ops.convert(v, _BYTE if dtype == _BOOL else dtypes.from_mlir(f"ui{dtypes.bits(dtype)}")) for v in values]
@@ -61,8 +37,7 @@ def _unsigned(*values: ir.Value) -> list[ir.Value]:
 def _as(value: ir.Value, dtype: DType) -> ir.Value:
     """A conversion to one bit keeps the lowest, where StableHLO's would ask whether any is set."""
     if dtype == _BOOL != ir.dtype_of(value.type):
-        value = ops.convert(value, _BYTE)
-        value = ops.apply("and", value, ops.full_like(value, 1))
+        value = ops.apply("and", ops.convert(value, _BYTE), 1)
     return ops.convert(value, dtype)
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from callmodule import _ir as ir
-from callmodule._ir import array_ops as ops
 from callmodule._ir import sized
 from callmodule._ir.sized import Size
 
@@ -36,14 +35,3 @@ def _with_size(value: ir.Value, axis: int, size: Size, bounds: Sequence[int], va
     encoding = f", #stablehlo.bounds<{limits}>" if varying else ""
     type_ = ir.mlir.Type.parse(f"tensor<{sizes}{value.type.element_type}{encoding}>")
     return ir.emit("set_dimension_size", [value, sized.as_scalar(size)], type_, dimension=ir.i64(axis))
-
-
-def masked(value: ir.Value, sizes: dict[int, Size], fill: ir.Value) -> ir.Value:
-    """A static value with `fill`, which is a scalar or has its shape, past the true size of each given axis."""
-    masks = [
-        ir.compare("LT", ops.iota(value.type.shape, axis, sized.INDEX), ops.spread(sized.as_scalar(size), value))
-        for axis, size in sizes.items()
-    ]
-    return (
-        ops.apply("select", ops.fold("and", masks), value, ops.broadcast_to(fill, value.type.shape)) if masks else value
-    )

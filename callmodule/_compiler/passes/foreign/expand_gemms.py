@@ -66,7 +66,7 @@ def _expand(op: ir.Op, whole: dict[str, Any]) -> None:
     result = ir.emit("dot_general", [left, right], ir.tensor_type(tuple(shape), dtype), **attributes)
 
     def times(value: ir.Value, factor: float) -> ir.Value:
-        return value if factor == 1 else ops.apply("multiply", value, ops.full(shape, factor, dtype))
+        return value if factor == 1 else ops.apply("multiply", value, factor)
 
     result = times(result, alpha)
     if beta:
@@ -74,11 +74,11 @@ def _expand(op: ir.Op, whole: dict[str, Any]) -> None:
     if "BIAS" in epilogue:
         result = ops.apply("add", result, ops.broadcast(ops.convert(biases[-1], dtype), [len(shape) - 1], shape))
     if epilogue.endswith("RELU"):
-        result = ops.apply("maximum", result, ops.full(shape, 0, dtype))
+        result = ops.apply("maximum", result, 0)
     if epilogue.endswith("GELU"):  # cuBLAS has the form with tanh.
         cubed = ops.apply("multiply", result, ops.apply("multiply", result, result))
         curve = ops.apply("tanh", times(ops.apply("add", result, times(cubed, 0.044715)), (2 / math.pi) ** 0.5))
-        result = ops.apply("multiply", times(result, 0.5), ops.apply("add", curve, ops.full(shape, 1, dtype)))
+        result = ops.apply("multiply", times(result, 0.5), ops.apply("add", curve, 1))
     # The other result is a workspace, which nothing reads.
     values = [ops.convert(result, stored), *(ops.full(type_.shape, 0, ir.dtype_of(type_)) for type_ in types[1:])]
     is_tuple = isinstance(op.results[0].type, ir.mlir.TupleType)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from callmodule import _ir as ir
-from callmodule._compiler.passes.foreign.bounded import masked, varying_axes, with_padding, with_sizes
+from callmodule._compiler.passes.foreign.bounded import varying_axes, with_padding, with_sizes
 from callmodule._ir import array_ops as ops
 from callmodule._ir import sized
 from callmodule._ir.sized import Size, combine
@@ -153,22 +153,8 @@ def _update_slice(op: ir.Op) -> None:
     shape, varying = value.type.shape, _varying(part)
     # The update's padding needs room past the end, or XLA would move the update back.
     value = ops.pad(value, 0, [(0, room * (axis in varying)) for axis, room in enumerate(update.type.shape)])
-    update = masked(update, varying, ops.dynamic_slice(value, starts, update.type.shape))
+    update = ops.masked(update, varying, ops.dynamic_slice(value, starts, update.type.shape))
     _finish(op, [ops.strided(ops.update_slice(value, update, starts), [0] * len(shape), shape)], sizes)
-
-
-def _per_index(numbers: Sequence[Size], indices: ir.Value, vector_axis: int) -> ir.Value:
-    """A number for each entry of an index vector, in the shape of the indices."""
-    if vector_axis == indices.type.rank:
-        return ops.broadcast(sized.as_scalar(numbers[0]), [], indices.type.shape)
-    return ops.broadcast(ops.vector(numbers), [vector_axis], indices.type.shape)
-
-
-def _forget_promises(op: ir.Op) -> None:
-    """The padding of the indices keeps none of them."""
-    for name in ("indices_are_sorted", "unique_indices"):
-        if name in op.attributes:
-            del op.attributes[name]
 
 
 def _gather(op: ir.Op) -> None:
@@ -178,14 +164,14 @@ def _gather(op: ir.Op) -> None:
         batch[paired] = combine("minimum", batch[paired], sizes[axis])
     indices = ops.as_index(with_padding(indices))
     lasts = [combine("subtract", sizes[axis], window[axis]) for axis in numbers.start_index_map]
-    indices = ops.apply("minimum", indices, _per_index(lasts, indices, numbers.index_vector_dim))
+    indices = ops.apply("minimum", indices, ops.per_index(lasts, indices, numbers.index_vector_dim))
     kept = [
         axis for axis in range(len(sizes)) if axis not in numbers.collapsed_slice_dims + numbers.operand_batching_dims
     ]
     shape = [size for axis, size in enumerate(batch) if axis != numbers.index_vector_dim]
     for at, axis in zip(numbers.offset_dims, kept, strict=True):
         shape.insert(at, combine("minimum", sizes[axis], window[axis]))
-    _forget_promises(op)
+    ir.drop_attributes(op, *ir.INDEX_PROMISES)
     _finish(op, _on_padded(op, [value, indices]), shape)
 
 
@@ -203,13 +189,15 @@ def _scatter(op: ir.Op) -> None:
     for axis, size in zip([at for at in range(len(batch)) if at != numbers.index_vector_dim], spread, strict=True):
         batch[axis] = combine("minimum", batch[axis], size)
     # XLA drops an update that is not all inside the array, so one at -1 is dropped.
-    indices, nowhere = ops.as_index(with_padding(indices)), sized.as_scalar(-1)
+    indices = ops.as_index(with_padding(indices))
     lasts = [combine("subtract", sizes[axis], window[axis]) for axis in indexed]
-    fits = ir.compare("LE", indices, _per_index(lasts, indices, numbers.index_vector_dim))
-    indices = ops.apply("select", fits, indices, ops.broadcast_to(nowhere, indices.type.shape))
-    _forget_promises(op)
-    news = _on_padded(op, [*olds, masked(indices, _varying(batch), nowhere), *updates])
-    _finish(op, [masked(new, _varying(window), with_padding(old)) for new, old in zip(news, olds, strict=True)], sizes)
+    fits = ir.compare("LE", indices, ops.per_index(lasts, indices, numbers.index_vector_dim))
+    indices = ops.apply("select", fits, indices, -1)
+    ir.drop_attributes(op, *ir.INDEX_PROMISES)
+    news = _on_padded(op, [*olds, ops.masked(indices, _varying(batch), sized.as_scalar(-1)), *updates])
+    _finish(
+        op, [ops.masked(new, _varying(window), with_padding(old)) for new, old in zip(news, olds, strict=True)], sizes
+    )
 
 
 def _reduce(op: ir.Op) -> None:
@@ -236,7 +224,9 @@ def _count_of_windows(op: ir.Op, sizes: Sequence[Size]) -> list[Size]:
 def _reduce_window(op: ir.Op) -> None:
     values, starts = list(op.operands)[: len(op.results)], list(op.operands)[len(op.results) :]
     sizes = _sizes(values)
-    values = [masked(with_padding(value), _varying(sizes), start) for value, start in zip(values, starts, strict=True)]
+    values = [
+        ops.masked(with_padding(value), _varying(sizes), start) for value, start in zip(values, starts, strict=True)
+    ]
     _finish(op, _on_padded(op, [*values, *starts]), _count_of_windows(op, sizes))
 
 
@@ -247,7 +237,7 @@ def _select_and_scatter(op: ir.Op) -> None:
     if ir.reducer_name(op, 1) != "add" or any(edges[axis][1] > 0 for axis in _varying(sizes)):
         raise _unsupported(op)
     zero = ir.scalar(0, ir.dtype_of(source.type))
-    source = masked(with_padding(source), _varying(_count_of_windows(op, sizes)), zero)
+    source = ops.masked(with_padding(source), _varying(_count_of_windows(op, sizes)), zero)
     _finish(op, _on_padded(op, [value, source, start]), sizes)
 
 

@@ -121,7 +121,7 @@ def _arith(op: ir.Op, *operands: ir.Value) -> ir.Value:
 
 
 def _floor_of_quotient(op: ir.Op, left: ir.Value, right: ir.Value) -> ir.Value:
-    if arith.are_not_negative(left, right):
+    if sized.are_not_negative(left, right):
         return ops.apply("divide", left, right)
     return arith.rounded_quotient(left, right, is_up=False)
 

@@ -22,17 +22,8 @@ _CARRYING = (
 _CHOOSING = (
     *("all_gather", "all_to_all", "broadcast", "broadcast_in_dim", "clamp", "concatenate", "dynamic_broadcast_in_dim"),
     *("dynamic_gather", "dynamic_pad", "dynamic_reshape", "dynamic_slice", "dynamic_update_slice", "gather", "maximum"),
-    *(
-        "minimum",
-        "pad",
-        "real_dynamic_slice",
-        "reshape",
-        "reverse",
-        "select",
-        "set_dimension_size",
-        "slice",
-        "transpose",
-    ),
+    *("minimum", "pad", "real_dynamic_slice", "reshape", "reverse", "select", "set_dimension_size", "slice"),
+    "transpose",
 )
 
 
@@ -173,7 +164,7 @@ def _sum_of_bytes(op: ir.Op, zero: int) -> ir.Value:
         value = _take_padding(op, zero)
     total, (summed, kept) = ir.rebuild(op, [value, weight], op.results.types).result, _axes_of_weight(op)
     (sums,) = ir.reduce([ops.convert(weight, _I32)], [ir.scalar(0, _I32)], summed, ["add"])
-    excess = ops.apply("multiply", sums, ops.full_like(sums, zero))
+    excess = ops.apply("multiply", sums, zero)
     return ops.apply("subtract", total, ops.spread(excess, total, [kept[at] for at in sorted(kept)]))
 
 
@@ -184,8 +175,7 @@ def _take_padding(op: ir.Op, fill: int) -> ir.Value:
     spatial = ir.convolution_numbers(op).input_spatial_dimensions
     for axis, edge, dilation in zip(spatial, window.padding, window.input_dilations, strict=True):
         edges[axis], gaps[axis] = edge, dilation - 1
-    for name in {"padding", "lhs_dilation"}.intersection(op.attributes):
-        del op.attributes[name]
+    ir.drop_attributes(op, "padding", "lhs_dilation")
     return ops.pad(value, fill, edges, gaps)
 
 

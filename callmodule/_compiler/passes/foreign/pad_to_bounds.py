@@ -24,11 +24,8 @@ class PadToBounds:
         if not bounded:
             ir.decline(main, "no argument has a bounded size")
         for argument, bounds in bounded:
-            type_, dtype, uses = (
-                argument.type,
-                ir.dtype_of(argument.type),
-                [(u.owner, u.operand_number) for u in argument.uses],
-            )
+            type_, dtype = argument.type, ir.dtype_of(argument.type)
+            uses = [(use.owner, use.operand_number) for use in argument.uses]
             if min(bounds) < 0:
                 raise ir.ModuleError(f"a {type_} has sizes both with and without a bound", main.location)
             argument.set_type(ir.tensor_type(ir.shape_of(type_), dtype))

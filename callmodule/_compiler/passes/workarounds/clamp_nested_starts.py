@@ -21,9 +21,8 @@ class ClampNestedStarts:
         for op in ir.walk(module, "stablehlo.dynamic_slice", "stablehlo.dynamic_update_slice"):
             is_update = op.name == "stablehlo.dynamic_update_slice"
             for array in list(op.operands)[: 1 + is_update]:
-                while view := ir.producer_named(array, "reshape", "transpose"):
-                    array = view.operands[0]
-                if inner := ir.producer_named(array, "dynamic_slice", "dynamic_update_slice"):
+                source = ir.looking_through(array, "reshape", "transpose")
+                if inner := ir.producer_named(source, "dynamic_slice", "dynamic_update_slice"):
                     nested |= dict.fromkeys((inner, op))
         for op in nested:
             if op.operands[0].type.has_static_shape:
@@ -35,6 +34,5 @@ def _clamp(op: ir.Op) -> None:
     whole = op.operands[0].type.shape
     part = (op.result if op.name == "stablehlo.dynamic_slice" else op.operands[1]).type.shape
     for index, (size, taken) in enumerate(zip(whole, part, strict=True), len(op.operands) - len(whole)):
-        dtype = ir.dtype_of(op.operands[index].type)
-        last = ir.scalar(min(size - taken, np.iinfo(dtype).max), dtype)
-        op.operands[index] = ops.apply("clamp", ir.scalar(0, dtype), op.operands[index], last)
+        last = min(size - taken, np.iinfo(ir.dtype_of(op.operands[index].type)).max)
+        op.operands[index] = ops.apply("clamp", 0, op.operands[index], last)

@@ -19,7 +19,8 @@ class FlattenProducts:
     def run(self, module: ir.Module) -> None:
         for op in ir.walk(module, "stablehlo.dot_general"):
             numbers, is_static = ir.dot_numbers(op), all(ir.element_count(value.type) for value in op.operands)
-            if not is_static or numbers.lhs_batching_dimensions or ir.producer(_unshaped(op.operands[1])):
+            source = ir.looking_through(op.operands[1], "reshape")
+            if not is_static or numbers.lhs_batching_dimensions or ir.producer(source):
                 ir.decline(op, "it is dynamic, has batch axes, or its second operand is no argument")
             elif "sdy.sharding" in op.attributes or "mhlo.sharding" in op.attributes:
                 ir.decline(op, "its result has a sharding")
@@ -44,11 +45,5 @@ def _matrix(value: ir.Value, summed: list[int]) -> tuple[ir.Value, int]:
     kept = [axis for axis in range(value.type.rank) if axis not in summed]
     length, count = (math.prod(value.type.shape[axis] for axis in axes) for axes in (summed, kept))
     if summed == list(range(len(summed))) and kept:
-        return ops.reshape(_unshaped(value), [length, count]), 0
-    return ops.reshape(_unshaped(ops.transpose(value, kept + summed)), [count, length]), 1
-
-
-def _unshaped(value: ir.Value) -> ir.Value:
-    while reshape := ir.producer_named(value, "reshape"):
-        value = reshape.operands[0]
-    return value
+        return ops.reshape(ir.looking_through(value, "reshape"), [length, count]), 0
+    return ops.reshape(ir.looking_through(ops.transpose(value, kept + summed), "reshape"), [count, length]), 1

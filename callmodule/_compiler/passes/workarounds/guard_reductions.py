@@ -38,20 +38,14 @@ def _from_identity(op: ir.Op, name: str) -> ir.Value:
     array, initial = op.operands
     identity = ir.scalar(_IDENTITIES[name], ir.dtype_of(initial.type))
     reduced = ir.rebuild(op, [array, identity], [op.result.type]).result
-    return ops.apply(name, ops.broadcast(initial, [], reduced.type.shape), reduced)
+    return ops.apply(name, ops.spread(initial, reduced), reduced)
 
 
 def _in_order(op: ir.Op) -> ir.Value:
     array, initial = op.operands
     types, over = [op.result.type] * 2, {"dimensions": op.attributes["dimensions"]}
     paired = ir.create(op.name, [array, array, initial, initial], types, over, regions=1)
-    old = ir.body(op)
-    body = paired.regions[0].blocks.append(*[old.arguments[0].type] * 4)
-    copies = dict(zip(old.arguments, list(body.arguments)[::2], strict=True))
-    *inner, end = ir.ops(old)
-    with ir.mlir.InsertionPoint(body) as place:
-        for each in inner:
-            ir.copy(each, place, copies)
-        ir.create(end.name, [copies.get(end.operands[0], end.operands[0]), body.arguments[1]], [])
+    with ir.region(paired, [ir.body(op).arguments[0].type] * 4) as arguments:
+        ir.give(*ir.copy_body(ir.body(op), arguments[::2]), arguments[1])
     # XLA would drop an operand whose result is unused.
     return ir.create("stablehlo.optimization_barrier", paired.results, types).results[0]

@@ -13,17 +13,6 @@ def _is_integer(value: ir.Value) -> bool:
     return dtypes.is_integer(ir.dtype_of(value.type))
 
 
-def _has_no_sign(value: ir.Value) -> bool:
-    """A sum or a product of sizes may have one, since it can overflow."""
-    if (kind := ir.dtype_of(value.type).kind) != "i":
-        return kind == "u"
-    if (numbers := known(value)) is not None:
-        return bool((numbers >= 0).all())
-    if (op := ir.producer_named(value, "divide")) is not None:
-        return all(map(_has_no_sign, op.operands))
-    return ir.producer_named(value, "get_dimension_size") is not None
-
-
 def _checked(divisor: ir.Value) -> ir.Value:
     if not _is_integer(divisor):
         return divisor
@@ -51,7 +40,7 @@ def _floor_divide(node: Node, left: ir.Value, right: ir.Value) -> ir.Value:
     quotient = _quotient(node, left, right)
     if not _is_integer(left):
         return apply("floor", quotient)
-    if _has_no_sign(left) and _has_no_sign(right):
+    if ir.dtype_of(left.type).kind == "u" or sized.are_not_negative(left, right):
         return quotient
     is_too_large = _is_rounded_up(left, right, apply("remainder", left, right))
     return apply("select", is_too_large, apply("subtract", quotient, 1), quotient)
@@ -59,7 +48,7 @@ def _floor_divide(node: Node, left: ir.Value, right: ir.Value) -> ir.Value:
 
 def _floor_mod(node: Node, left: ir.Value, right: ir.Value) -> ir.Value:
     rest = _remainder(node, left, right)
-    if _has_no_sign(left) and _has_no_sign(right):
+    if ir.dtype_of(left.type).kind == "u" or sized.are_not_negative(left, right):
         return rest
     return apply("select", _is_rounded_up(left, right, rest), apply("add", rest, right), rest)
 

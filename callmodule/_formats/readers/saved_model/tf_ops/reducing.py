@@ -17,7 +17,6 @@ from callmodule._formats.readers.saved_model.tf_ops.node import (
     numbers,
     widened,
 )
-from callmodule._formats.readers.saved_model.tf_ops.shaping import without_axes
 from callmodule._ir import array_ops as ops
 from callmodule._ir import sized
 from callmodule._ir.sized import combine
@@ -48,7 +47,7 @@ def _reduced(name: str, value: ir.Value, axes: Sequence[int]) -> ir.Value:
         and 0 < value.type.shape[0] <= _LONGEST_SHAPE
         and sized.is_of_sizes(value)
     ):
-        items = [without_axes(ops.part(value, 0, at, 1), [0]) for at in range(value.type.shape[0])]
+        items = [ops.item(value, at) for at in range(value.type.shape[0])]
         if ir.dtype_of(value.type) == sized.INDEX:
             items = list(map(sized.as_scalar, ops.elements(value)))
         return functools.reduce(functools.partial(apply, name), items)
@@ -126,9 +125,8 @@ def _cumulative_sum(node: Node, value: ir.Value, along: ir.Value) -> ir.Value:
         "padding": ir.dense(padding),
     }
     op = ir.create("stablehlo.reduce_window", [wide, zero := _identity("add", wide)], [wide.type], window, regions=1)
-    block = op.regions[0].blocks.append(zero.type, zero.type)
-    with ir.mlir.InsertionPoint(block):
-        ir.create("stablehlo.return", [ops.apply("add", *block.arguments)], [])
+    with ir.region(op, [zero.type] * 2) as arguments:
+        ir.give(ops.apply("add", *arguments))
     return ir.cast(ops.reverse(op.result, flipped), value.type)
 
 

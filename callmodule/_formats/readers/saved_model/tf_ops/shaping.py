@@ -1,6 +1,5 @@
 """Ops that read a shape, make an array of one, or move elements."""
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -32,7 +31,7 @@ def _size(node: Node, value: ir.Value) -> ir.Value:
     if (dtype := node.dtype("out_type")) == sized.INDEX:
         return sized.as_scalar(_count(value))
     factors = [ops.convert(sized.as_scalar(size), dtype) for size in sized.sizes_of(value)]
-    return functools.reduce(functools.partial(apply, "multiply"), factors, ir.scalar(1, dtype))
+    return ops.fold("multiply", [ir.scalar(1, dtype), *factors])
 
 
 def _reshape(node: Node, value: ir.Value, shape: ir.Value) -> ir.Value:
@@ -88,19 +87,16 @@ def _with_axis(value: ir.Value, axis: int) -> ir.Value:
     return ops.reshape(value, [*sizes[:axis], 1, *sizes[axis:]])
 
 
-def without_axes(value: ir.Value, axes: Sequence[int]) -> ir.Value:
-    return (
-        ops.reshape(value, [size for axis, size in enumerate(sized.sizes_of(value)) if axis not in axes])
-        if axes
-        else value
-    )
+def _without_axes(value: ir.Value, axes: Sequence[int]) -> ir.Value:
+    kept = [size for axis, size in enumerate(sized.sizes_of(value)) if axis not in axes]
+    return ops.reshape(value, kept) if axes else value
 
 
 def _squeeze(node: Node, value: ir.Value) -> ir.Value:
     shape, named = value.type.shape, node["squeeze_dims"].list.i
     if not named and min(shape, default=0) < 0:
         raise ValueError("it names no axis, so its rank would depend on a dynamic size")
-    return without_axes(
+    return _without_axes(
         value, [axis % len(shape) for axis in named] or [a for a, size in enumerate(shape) if size == 1]
     )
 
@@ -113,7 +109,7 @@ def _pack(node: Node, *values: ir.Value) -> ir.Value:
 def _unpack(node: Node, value: ir.Value) -> list[ir.Value]:
     axis, count = node["axis"].i % value.type.rank, node["num"].i
     sized.require_equal(sized.size_of(value, axis), count, f"Unpack needs {count} entries along axis {axis}")
-    return [without_axes(ops.part(value, axis, index, 1), [axis]) for index in range(count)]
+    return [_without_axes(ops.part(value, axis, index, 1), [axis]) for index in range(count)]
 
 
 def _parts(value: ir.Value, axis: int, counts: Sequence[Size]) -> list[ir.Value]:
