@@ -88,9 +88,8 @@ def fold(name: str, sizes: Sequence[Size], start: int) -> Size:
 
 def dilated(count: Size, step: int) -> Size:
     """How far so many elements reach when they are a step apart."""
-    return (
-        count if step == 1 else combine("maximum", combine("subtract", combine("multiply", count, step), step - 1), 0)
-    )
+    reach = combine("subtract", combine("multiply", count, step), step - 1)
+    return count if step == 1 else combine("maximum", reach, 0)
 
 
 def if_negative(size: Size, then: Size, otherwise: Size) -> Size:
@@ -165,26 +164,13 @@ def _follows_from_sizes(value: Value, is_followed: Callable[[Value], bool]) -> b
     return True
 
 
-def is_plain_size(value: Value, depth: int = 8) -> bool:
-    """Whether it is plain to see that these integers are not negative, unless they overflow."""
-    if (array := known(value)) is not None:
-        return bool((array >= 0).all())
-    op = (
-        producer_named(value, "add", "convert", "divide", "get_dimension_size", "multiply", "reshape")
-        if depth
-        else None
-    )
-    if op is None or not holds_sizes(value):
-        return False
-    return op.name == "stablehlo.get_dimension_size" or all(is_plain_size(each, depth - 1) for each in op.operands)
+def are_not_negative(*values: Value, may_overflow: bool = False) -> bool:
+    """Whether that is plain to see. With `may_overflow`, a sum or a product that wraps around is overlooked."""
+    return all(_greatest(value, may_overflow) < math.inf for value in values)
 
 
-def are_not_negative(*values: Value) -> bool:
-    return all(_greatest(value) < math.inf for value in values)
-
-
-def _greatest(value: Value, depth: int = 8) -> float:
-    """The most that these integers can be. Infinite unless it is plain to see that they are not negative."""
+def _greatest(value: Value, may_overflow: bool, depth: int = 8) -> float:
+    """The most that these integers can be. Infinite if they may be negative."""
     if producer_named(value, "get_dimension_size"):
         return 2**31 - 1
     if not holds_sizes(value):
@@ -193,5 +179,6 @@ def _greatest(value: Value, depth: int = 8) -> float:
         return int(array.max()) if array.min() >= 0 else math.inf
     if not depth or (op := producer_named(value, *_ON_GREATEST)) is None:
         return math.inf
-    most = _ON_GREATEST[operation_name(op)]([_greatest(each, depth - 1) for each in op.operands])
-    return most if most <= np.iinfo(dtype_of(value.type)).max else math.inf
+    operands = [_greatest(each, may_overflow, depth - 1) for each in op.operands]
+    most, limit = _ON_GREATEST[operation_name(op)](operands), np.iinfo(dtype_of(value.type)).max
+    return min(most, limit) if most <= limit or (may_overflow and most < math.inf) else math.inf

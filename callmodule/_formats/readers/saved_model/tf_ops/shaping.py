@@ -39,7 +39,7 @@ def _reshape(node: Node, value: ir.Value, shape: ir.Value) -> ir.Value:
     if any(sized.are_same(size, -1) for size in sizes):
         rest = _missing_size(sized.sizes_of(value), [size for size in sizes if not sized.are_same(size, -1)])
         sizes = [rest if sized.are_same(size, -1) else size for size in sizes]
-    elif doubtful := [size for size in sizes if not isinstance(size, int) and not sized.is_plain_size(size)]:
+    elif doubtful := [s for s in sizes if not isinstance(s, int) and not sized.are_not_negative(s, may_overflow=True)]:
         product = sized.fold("multiply", [sized.if_negative(s, 1, s) if s in doubtful else s for s in sizes], 1)
         rest = combine("divide", _count(value), combine("maximum", product, 1))
         for size in doubtful:
