@@ -26,14 +26,14 @@ from callmodule._compiler.passes.inline_resources import InlineResources
 from callmodule._compiler.passes.layouts.stored import Unmark
 from callmodule._compiler.passes.lift_weights import LiftWeights
 from callmodule._compiler.passes.pin_size_arithmetic import PinSizeArithmetic
-from callmodule._compiler.passes.refine_shapes import AssertionFailure, RefineShapes
+from callmodule._compiler.passes.refine_shapes import AssertionFailure, RefineShapes, StaysDynamic
 from callmodule._compiler.passes.reset_boundary import ResetBoundary
 from callmodule._compiler.passes.upgrade_kernels import UpgradeKernels
 from callmodule._compiler.passes.validate import Validate
 from callmodule._core.log import log
 from callmodule._core.program import HLO_FORMATS, Description, Format, Prepared, Request, Tuning
 from callmodule._core.signature import Spec, describe, solve
-from callmodule.errors import ArgumentError
+from callmodule.errors import ArgumentError, DynamicShapeError
 
 _PRODUCTS = ("stablehlo.convolution", "stablehlo.dot_general", "stablehlo.dynamic_conv")
 
@@ -158,7 +158,8 @@ class _RefineForCall(RefineShapes):
         except AssertionFailure as error:
             raise ArgumentError(error.message) from None
         except ir.ModuleError as error:
-            raise ArgumentError(f"for arguments ({self.arguments}), {error.message}") from None
+            kind = DynamicShapeError if isinstance(error, StaysDynamic) else ArgumentError
+            raise kind(f"for arguments ({self.arguments}), {error.message}") from None
 
 
 def refining(module: ir.Module, request: Request) -> Iterator[Pass]:

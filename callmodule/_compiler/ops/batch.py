@@ -33,15 +33,12 @@ class Batch(NamedTuple):
         """The operand with rows, repeated if it has none. A scalar can be given a `shape` for each row."""
         own = self.row_shape(operand)
         full = [self.size, *(own if shape is None else shape)]
-        if self.has(operand) and operand.type.shape == full:
-            return operand
         return ops.broadcast(operand, range(0 if self.has(operand) else 1, len(own) + 1), full)
 
     def rebuild(self, op: ir.Op, operands: Iterable[ir.Value], **attributes: Any) -> list[ir.Value]:
         """The results of an op like this one, with rows."""
         new = ir.rebuild(op, list(operands), [self.type_for(type_) for type_ in op.results.types])
-        if "sdy.sharding_rule" in new.attributes:  # It lists the axes, and one device has no use for it.
-            del new.attributes["sdy.sharding_rule"]
+        ir.drop_attributes(new, "sdy.sharding_rule")  # It lists the axes, and one device has no use for it.
         for name, attribute in attributes.items():
             new.attributes[name] = attribute
         return list(new.results)
@@ -74,10 +71,7 @@ def row_by_row(op: ir.Op, batch: Batch) -> list[ir.Value]:
     """A copy of the op for each row, for the rare forms that have no place for another axis."""
     stacks: list[list[ir.Value]] = [[] for _ in op.results]
     for row in range(batch.size):
-        copies = {}
-        for value in filter(batch.has, op.operands):
-            shape = batch.row_shape(value)
-            copies[value] = ops.reshape(ops.strided(value, [row] + [0] * len(shape), [1, *shape]), shape)
+        copies = {value: ops.item(value, row) for value in filter(batch.has, op.operands)}
         ir.copy(op, ir.mlir.InsertionPoint(op), copies)
         for stack, result in zip(stacks, op.results, strict=True):
             stack.append(ops.reshape(copies[result], [1, *result.type.shape]))
@@ -95,8 +89,7 @@ def naming_axes(attribute: str, *first: int) -> Rule:
 
 def along_dimension(op: ir.Op, batch: Batch) -> list[ir.Value]:
     axis = ir.integer(op, "dimension") if "dimension" in op.attributes else -1
-    dimension = ir.mlir.Attribute.parse(f"{axis % op.results[0].type.rank + 1} : i64")
-    return batch.rebuild(op, map(batch.rows, op.operands), dimension=dimension)
+    return batch.rebuild(op, map(batch.rows, op.operands), dimension=ir.i64(axis % op.results[0].type.rank + 1))
 
 
 def refuse(op: ir.Op, batch: Batch) -> None:

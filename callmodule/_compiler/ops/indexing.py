@@ -5,15 +5,13 @@ from typing import NamedTuple
 
 from callmodule import _ir as ir
 from callmodule._compiler.ops import padded
-from callmodule._compiler.ops.batch import (
-    Batch,
-    shifted,
-)
-from callmodule._compiler.ops.bucket import INDEX, Bucket, index
+from callmodule._compiler.ops.batch import Batch, shifted
+from callmodule._compiler.ops.bucket import Bucket, index
 from callmodule._compiler.ops.record import Op
 from callmodule._compiler.ops.site import Axes, Dims, Link, Site, sizes_of
 from callmodule._core.sizes import ONE, Size, constant
 from callmodule._ir import array_ops as ops
+from callmodule._ir.sized import INDEX
 from callmodule._xla.mlir import stablehlo
 
 
@@ -84,28 +82,18 @@ def _last_starts(bucket: Bucket, site: Site, found: Lookup, indices: ir.Value) -
     if not any(bucket.varies(size) for axis in found.indexed for size in (shape[axis], found.window[axis])):
         return None
     lasts = [bucket.true(shape[axis] - found.window[axis]) for axis in found.indexed]
-    if len(lasts) == 1:
-        return padded.spread(lasts[0], indices)
-    vector = ops.concatenate([ops.reshape(last, [1]) for last in lasts], 0)
-    return ops.broadcast(vector, [found.vector_axis], indices.type.shape)
-
-
-def _forget_promises(op: ir.Op) -> None:
-    """The padding of the indices keeps none of them."""
-    for name in ("indices_are_sorted", "unique_indices"):
-        if name in op.attributes:
-            del op.attributes[name]
+    return ops.per_index(lasts, indices, found.vector_axis)
 
 
 def _mask_gather(bucket: Bucket, site: Site) -> None:
     op, found = site.op, lookup(site)
     if (lasts := _last_starts(bucket, site, found, op.operands[1])) is not None:
-        op.operands[1] = ops.apply("minimum", padded.as_index(op.operands[1]), lasts)
+        op.operands[1] = ops.apply("minimum", ops.as_index(op.operands[1]), lasts)
     op.operands[0] = padded.with_room(bucket, op.operands[0], site.operands[0], found.window)
     if op.name == "stablehlo.dynamic_gather":
         padded.set_sizes(op, 2, bucket.rooms(found.window))
     if any(map(bucket.varies, site.operands[1])):
-        _forget_promises(op)
+        ir.drop_attributes(op, *ir.INDEX_PROMISES)
     padded.keep(bucket, site)
 
 
@@ -157,11 +145,11 @@ def _mask_scatter(bucket: Bucket, site: Site) -> Sequence[ir.Value] | None:
     indices = op.operands[count]
     masks = [padded.is_real(bucket, indices.type.shape, enumerate(site.operands[count]))]
     if (lasts := _last_starts(bucket, site, found, indices)) is not None:
-        masks.append(ir.compare("LE", padded.as_index(indices), lasts))
+        masks.append(ir.compare("LE", ops.as_index(indices), lasts))
     for mask in (mask for mask in masks if mask is not None and found.indexed):
         # XLA drops an update whose index is out of bounds.
-        indices = ops.apply("select", mask, padded.as_index(indices), padded.spread(index(-1), indices))
-        _forget_promises(op)
+        indices = ops.apply("select", mask, ops.as_index(indices), -1)
+        ir.drop_attributes(op, *ir.INDEX_PROMISES)
     olds = [padded.with_room(bucket, value, shape, found.window) for value in list(op.operands)[:count]]
     padded.set_operands(op, [*olds, indices])
     for result in op.results:
@@ -175,8 +163,7 @@ def _mask_scatter(bucket: Bucket, site: Site) -> Sequence[ir.Value] | None:
     news = list(ir.rebuild(op, list(op.operands), op.results.types).results)
     for axis in partial:
         end = ops.apply("add", _start(found, indices, axis), bucket.true(found.window[axis]))
-        places = padded.positions(olds[0].type.shape[axis])
-        is_before = ops.broadcast(ir.compare("LT", places, padded.spread(end, places)), [axis], olds[0].type.shape)
+        is_before = ops.is_inside(olds[0].type.shape, {axis: end})
         news = [ops.apply("select", is_before, new, old) for new, old in zip(news, olds, strict=True)]
     return news
 
@@ -186,7 +173,7 @@ def _start(found: Lookup, indices: ir.Value, axis: int) -> ir.Value:
     if axis not in found.indexed:
         return index(0)
     vector = ops.reshape(ops.convert(indices, INDEX), [len(found.indexed)])
-    return ops.reshape(ops.strided(vector, [found.indexed.index(axis)], [1]), [])
+    return ops.item(vector, found.indexed.index(axis))
 
 
 def _map_scatter(op: ir.Op, batch: Batch) -> list[ir.Value]:

@@ -14,12 +14,13 @@ from callmodule._compiler.ops.batch import (
     prefixed,
     shifted,
 )
-from callmodule._compiler.ops.bucket import INDEX, Bucket, index
+from callmodule._compiler.ops.bucket import Bucket, index
 from callmodule._compiler.ops.record import Op
 from callmodule._compiler.ops.site import Axes, Dims, Link, Site
 from callmodule._core import dtypes
 from callmodule._core.sizes import ONE, ZERO, Size, constant
 from callmodule._ir import array_ops as ops
+from callmodule._ir.sized import INDEX
 from callmodule._xla.mlir import stablehlo
 
 
@@ -44,7 +45,7 @@ def _mask_slice(bucket: Bucket, site: Site) -> ir.Value:
     op, (starts, limits, strides) = site.op, _slice_bounds(site)
     value, steps, shape = op.operands[0], list(map(bucket.fixed, strides)), bucket.rooms(site.results[0])
     if not all(map(formulas.is_known, starts)):
-        given = [ops.reshape(ops.strided(op.operands[1], [axis], [1]), []) for axis in range(len(starts))]
+        given = [ops.item(op.operands[1], axis) for axis in range(len(starts))]
         part = [limit - start for start, limit in zip(starts, limits, strict=True)]
         value = padded.with_room(bucket, value, site.operands[0], part)
         value = ops.dynamic_slice(value, _clamped(bucket, site, given, part), bucket.rooms(part))
@@ -81,7 +82,7 @@ def _clamped(bucket: Bucket, site: Site, starts: Sequence[ir.Value], part: Seque
     return [
         index(0)
         if bucket.equal(size, own)
-        else ops.apply("clamp", index(0), padded.as_index(start), bucket.true(size - own))
+        else ops.apply("clamp", index(0), ops.as_index(start), bucket.true(size - own))
         for start, size, own in zip(starts, site.operands[0], part, strict=True)
     ]
 
@@ -139,10 +140,8 @@ def _map_update_slice(op: ir.Op, batch: Batch) -> list[ir.Value]:
     }
     operands = [batch.rows(target), indices, batch.rows(update)]
     scatter = ir.create("stablehlo.scatter", operands, [operands[0].type], attributes, regions=1)
-    element = ir.tensor_type((), ir.dtype_of(target.type))
-    block = scatter.regions[0].blocks.append(element, element)
-    with ir.mlir.InsertionPoint(block):
-        ir.create("stablehlo.return", [block.arguments[1]], [])
+    with ir.region(scatter, [ir.tensor_type((), ir.dtype_of(target.type))] * 2) as (_, new):
+        ir.give(new)
     return [scatter.result]
 
 
@@ -181,7 +180,7 @@ def _map_pad(op: ir.Op, batch: Batch) -> list[ir.Value]:
     # A pad takes one scalar, so each row's own is selected afterwards.
     shape, boolean = op.result.type.shape, np.dtype(bool)
     (padded,) = batch.rebuild(op, [batch.rows(value), ir.scalar(0, ir.dtype_of(value.type))], **amounts)
-    trues = ir.splat(True, [batch.size, *batch.row_shape(value)], boolean)
+    trues = ops.full([batch.size, *batch.row_shape(value)], True, boolean)
     is_data = ir.emit(
         "pad", [trues, ir.scalar(False, boolean)], ir.tensor_type((batch.size, *shape), boolean), **amounts
     )
@@ -215,7 +214,7 @@ def _reverse(site: Site) -> Axes:
 
 def _mask_reverse(bucket: Bucket, site: Site) -> ir.Value:
     axes, value = ir.integers(site.op, "dimensions"), site.op.operands[0]
-    value = ir.emit("reverse", [value], value.type, dimensions=ir.axes(axes))
+    value = ops.reverse(value, axes)
     for axis in axes:
         size, room = site.operands[0][axis], value.type.shape[axis]
         if bucket.varies(size):
