@@ -5,7 +5,6 @@ few models need are imported where they are used, since importing them all would
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -146,7 +145,6 @@ def pinning(module: ir.Module, target: Target) -> Iterator[Pass]:
 # Once for a request.
 
 
-@dataclass(frozen=True)
 class _RefineForCall(RefineShapes):
     """A failure is then the fault of the call's arguments."""
 

@@ -1,23 +1,20 @@
 import re
-from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 from callmodule._core import dtypes
 from callmodule._ir import ModuleError
 
 
-@dataclass(frozen=True)
-class BindDimensions:
+class BindDimensions(Pass):
     """Wraps `main` in a function that supplies its leading dimension arguments.
 
     `spec` has an entry for each: `1.0` reads axis 0 of array argument 1, which refinement makes a constant, and a
     plain number is the value itself. A dimension argument must be `tensor<i32>` or `tensor<i64>`.
     """
 
-    name: ClassVar[str] = "bind-dimensions"
     spec: tuple[str | int, ...] = ()
 
     def run(self, module: ir.Module) -> None:

@@ -1,22 +1,18 @@
-from dataclasses import dataclass
-from typing import ClassVar
-
 import numpy as np
 
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 from callmodule._core.convention import Convention, platform_names
 from callmodule._ir import ModuleError
 
 
-@dataclass(frozen=True)
-class BindPlatform:
+class BindPlatform(Pass):
     """Replaces main's first argument, the platform index, with the position of `platform` in `platforms`.
 
     The index must be `tensor<i32>` or `tensor<i64>`. A module with one platform has no index, and is left alone.
     With `unchecked`, a platform that is not listed gets index 0.
     """
 
-    name: ClassVar[str] = "bind-platform"
     platform: str
     platforms: tuple[str, ...] = ()
     unchecked: bool = False

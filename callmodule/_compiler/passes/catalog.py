@@ -10,14 +10,15 @@ from collections.abc import Mapping
 from typing import Any, get_args, get_origin, get_type_hints
 
 from callmodule._compiler import passes
-from callmodule._compiler.passes import Native, Pass
+from callmodule._compiler.passes import Native, Pass, name_of
+from callmodule._compiler.passes.layouts.stored import Unmark
 from callmodule._xla import mlir
 from callmodule.errors import CallModuleError, listed
 
-_FILES = [importlib.import_module(file.name) for file in pkgutil.walk_packages(passes.__path__, f"{passes.__name__}.")]
-_CLASSES = {kind for file in _FILES for kind in vars(file).values() if isinstance(kind, type) and hasattr(kind, "run")}
-PASSES: dict[str, Any] = dict(sorted((vars(kind)["name"], kind) for kind in _CLASSES if dataclasses.is_dataclass(kind)))
-"""Each dataclass with a `run`, in alphabetical order. `pipeline.py` has the order in which the runtime applies them."""
+for _file in pkgutil.walk_packages(passes.__path__, f"{passes.__name__}."):
+    importlib.import_module(_file.name)
+PASSES = {name_of(kind): kind for kind in sorted(Pass.__subclasses__(), key=name_of) if kind not in (Native, Unmark)}
+"""In alphabetical order. `pipeline.py` has the order in which the runtime applies them."""
 
 
 def options_of(kind: Any) -> dict[str, dataclasses.Field[Any]]:
@@ -34,10 +35,9 @@ def create(name: str, options: str) -> Pass:
             if key not in fields:
                 raise CallModuleError(f"--{name} has no option {key!r}; it has: {listed(fields)}")
             values[fields[key].name] = _value(text, hints[fields[key].name])
-        created: Pass = PASSES[name](**values)
+        return PASSES[name](**values)
     except (ValueError, TypeError, KeyError) as error:
         raise CallModuleError(f"bad options for --{name}: {error}") from None
-    return created
 
 
 def _value(text: str, kind: Any) -> Any:

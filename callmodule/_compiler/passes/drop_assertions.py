@@ -1,17 +1,13 @@
-from dataclasses import dataclass
-from typing import ClassVar
-
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 
 
-@dataclass(frozen=True)
-class DropAssertions:
+class DropAssertions(Pass):
     """Removes every `@shape_assertion` unchecked, as conventions before 7 and the disabled check ask.
 
     With `functions`, it removes only those in the functions of these names.
     """
 
-    name: ClassVar[str] = "drop-assertions"
     functions: tuple[str, ...] = ()
 
     def run(self, module: ir.Module) -> None:

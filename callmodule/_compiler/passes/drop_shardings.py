@@ -1,21 +1,16 @@
-from dataclasses import dataclass
-from typing import ClassVar
-
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 from callmodule._ir import parsing
 
 _ATTRIBUTES = ("mhlo.sharding", "sdy.sharding")
 _CONSTRAINTS = ("sdy.sharding_constraint", "sdy.reshard")
 
 
-@dataclass(frozen=True)
-class DropShardings:
+class DropShardings(Pass):
     """Removes sharding annotations from a module for one device, where they only get in the way of other passes.
 
     A module with a `shard_map` keeps them, since its collectives need the mesh.
     """
-
-    name: ClassVar[str] = "drop-shardings"
 
     def run(self, module: ir.Module) -> None:
         everything = ir.walk(module)

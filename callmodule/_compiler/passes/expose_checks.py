@@ -1,23 +1,18 @@
-from dataclasses import dataclass
-from typing import ClassVar
-
 import numpy as np
 
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 from callmodule._ir import ModuleError
 
 CHECKS = ("check.expect_eq", "check.expect_close", "check.expect_almost_eq", "check.eq")
 
 
-@dataclass(frozen=True)
-class ExposeChecks:
+class ExposeChecks(Pass):
     """Makes `main` return the operands of its `check.eq` and `check.expect_*` calls, in pairs, in place of its results.
 
     `callmodule check` then compares each pair on the device. Calls must be inlined first, and a check inside a loop or
     a branch is an error.
     """
-
-    name: ClassVar[str] = "expose-checks"
 
     def run(self, module: ir.Module) -> list[str]:
         """Gives the name of each check."""

@@ -1,15 +1,11 @@
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import ClassVar
 
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 
 
-@dataclass(frozen=True)
-class FlattenSignature:
+class FlattenSignature(Pass):
     """Leaves only tensors in main's signature: it makes its own tokens and returns none, and tuples are flattened."""
-
-    name: ClassVar[str] = "flatten-signature"
 
     def run(self, module: ir.Module) -> None:
         main = ir.main(module)

@@ -1,20 +1,15 @@
-from dataclasses import dataclass
-from typing import ClassVar
-
 from callmodule import _ir as ir
 from callmodule._compiler.analysis import folding
 from callmodule._compiler.analysis.folding import Elements
+from callmodule._compiler.passes import Pass
 
 
-@dataclass(frozen=True)
-class FoldBranches:
+class FoldBranches(Pass):
     """Replaces each `case` and `if` whose choice is constant with the branch that it takes.
 
     It follows integer arithmetic and chains of branches from a bound platform index, so other platforms' code is gone
     before refinement could stumble over its kernels. An index out of range takes the last branch.
     """
-
-    name: ClassVar[str] = "fold-branches"
 
     def run(self, module: ir.Module) -> None:
         if ir.walk(module, *ir.BRANCHES):

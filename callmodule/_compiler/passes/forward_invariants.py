@@ -1,17 +1,12 @@
-from dataclasses import dataclass
-from typing import ClassVar
-
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 
 
-@dataclass(frozen=True)
-class ForwardInvariants:
+class ForwardInvariants(Pass):
     """Takes the values that never change out of a loop's arguments, and copies constant scalars into a `shard_map`.
 
     JAX threads weights, sizes and the platform index through such arguments, which hides them from other passes.
     """
-
-    name: ClassVar[str] = "forward-invariants"
 
     def run(self, module: ir.Module) -> None:
         # Inner loops first: what an inner loop only carries, the outer one may only carry too.

@@ -1,18 +1,17 @@
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from dataclasses import field
+from typing import Any
 
 import numpy as np
 
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 from callmodule._ir import ModuleError
 
 
-@dataclass(frozen=True)
-class FreezeArguments:
+class FreezeArguments(Pass):
     """Replaces arguments of `main` with constants. `values` maps positions to values, as in `values=0:3,2:1.5`."""
 
-    name: ClassVar[str] = "freeze-arguments"
     values: Mapping[int, Any] = field(default_factory=dict)
 
     def run(self, module: ir.Module) -> None:

@@ -1,9 +1,7 @@
-from dataclasses import dataclass
-from typing import ClassVar
-
 import numpy as np
 
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 from callmodule._xla import mlir
 
 PER_ELEMENT = tuple(
@@ -22,8 +20,7 @@ PER_ELEMENT = tuple(
 _CALLS = ("func.call", "stablehlo.composite")
 
 
-@dataclass(frozen=True)
-class IfConversion:
+class IfConversion(Pass):
     """Turns `if` and `case` into `select` in the regions that run once for each element.
 
     Those are the regions of map, reduce, reduce_window, scatter, select_and_scatter and sort, where XLA aborts on
@@ -32,7 +29,6 @@ class IfConversion:
     `while`, or a `case` with more than two branches, is left in such a region.
     """
 
-    name: ClassVar[str] = "if-conversion"
     strict: bool = False
 
     def run(self, module: ir.Module) -> None:

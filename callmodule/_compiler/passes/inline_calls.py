@@ -1,20 +1,15 @@
-from dataclasses import dataclass
-from typing import ClassVar
-
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 from callmodule._ir import parsing
 from callmodule._xla import mlir
 
 
-@dataclass(frozen=True)
-class InlineCalls:
+class InlineCalls(Pass):
     """Inlines the calls and composites in `main`, and removes the functions that nothing uses any more.
 
     Later passes can then see a constant, a platform index or a size wherever it is used. Two kinds of call stay: the
     static composites that XLA implements itself (`chlo.*`), and the bodies of `shard_map` in Shardy's older encoding.
     """
-
-    name: ClassVar[str] = "inline-calls"
 
     def run(self, module: ir.Module) -> None:
         main, functions = ir.main(module), ir.functions(module)

@@ -1,21 +1,16 @@
-from dataclasses import dataclass
-from typing import ClassVar
-
 import numpy as np
 
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 from callmodule._ir import bytecode
 from callmodule._xla import mlir
 
 
-@dataclass(frozen=True)
-class InlineResources:
+class InlineResources(Pass):
     """Turns each `dense_resource` constant, as torch-mlir writes weights, into the dense one that XLA needs.
 
     A constant whose blob is missing was elided when the module was printed, and is an error.
     """
-
-    name: ClassVar[str] = "inline-resources"
 
     def run(self, module: ir.Module) -> None:
         resources = [op for op in ir.walk(module, ir.CONSTANT) if not ir.is_dense(op)]

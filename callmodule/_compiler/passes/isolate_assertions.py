@@ -1,18 +1,13 @@
-from dataclasses import dataclass
-from typing import ClassVar
-
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 
 
-@dataclass(frozen=True)
-class IsolateAssertions:
+class IsolateAssertions(Pass):
     """Reduces `main` to its own shape assertions and what they need.
 
     The runtime refines this small module first. With a broken constraint, refining the whole one would fail in the
     verifier before it reached the assertion that explains why.
     """
-
-    name: ClassVar[str] = "isolate-assertions"
 
     def run(self, module: ir.Module) -> None:
         main = ir.main(module)

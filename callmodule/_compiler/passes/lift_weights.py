@@ -1,9 +1,9 @@
 import itertools
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 from callmodule import _ir as ir
 from callmodule._compiler.analysis.fixed import WEIGHT_ELEMENTS
+from callmodule._compiler.passes import Pass
 from callmodule._compiler.passes.layouts import stored
 from callmodule._core import dtypes
 from callmodule._core.dtypes import Array
@@ -38,8 +38,7 @@ class Lifted(NamedTuple):
     """For each new argument, its position among `constants` followed by the results of all the recipes."""
 
 
-@dataclass(frozen=True)
-class LiftWeights:
+class LiftWeights(Pass):
     """Turns constants of `min-elements` or more into arguments at the end of main's signature.
 
     It finds them in loops, branches and `shard_map` too, once calls are inlined. With `precompute`, a value that
@@ -48,7 +47,6 @@ class LiftWeights:
     since storing them would cost more.
     """
 
-    name: ClassVar[str] = "lift-weights"
     min_elements: int = WEIGHT_ELEMENTS
     precompute: bool = True
     kernels: bool = True

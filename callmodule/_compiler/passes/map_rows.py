@@ -1,12 +1,10 @@
 import re
-from dataclasses import dataclass
-from typing import ClassVar
 
 from callmodule import _ir as ir
 from callmodule._compiler.analysis import dependence
 from callmodule._compiler.ops import control, record_for
 from callmodule._compiler.ops.batch import Batch, refusal
-from callmodule._compiler.passes import if_conversion
+from callmodule._compiler.passes import Pass, if_conversion
 from callmodule._core import dtypes
 from callmodule._ir import parsing
 
@@ -14,8 +12,7 @@ _MAY_NOT_END = re.compile(r"lapack_.ge(s[dv]d|ev|es)_ffi")
 """These may never return from a matrix that is not finite."""
 
 
-@dataclass(frozen=True)
-class MapRows:
+class MapRows(Pass):
     """Makes a static, inlined `main` compute `count` rows at once, as `jax.vmap` does.
 
     These `arguments` and all the results get a new first axis. Each row of the results is what `main` gave for that row
@@ -25,7 +22,6 @@ class MapRows:
     that a per-element region captures, if it depends on the rows. The module is of no use after an error.
     """
 
-    name: ClassVar[str] = "map-rows"
     count: int
     arguments: tuple[int, ...]
 

@@ -1,13 +1,13 @@
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import ClassVar
+from dataclasses import field
 
 from callmodule import _ir as ir
 from callmodule._compiler.analysis.shapes import Analysis
 from callmodule._compiler.ops import padded, record_for
 from callmodule._compiler.ops.bucket import Bucket, index
 from callmodule._compiler.ops.site import Dims, Site, Unfollowed
+from callmodule._compiler.passes import Pass
 from callmodule._core import dims, signature
 from callmodule._core.program import Parameter
 from callmodule._core.signature import SpecShape
@@ -18,8 +18,7 @@ from callmodule._ir.sized import INDEX
 from callmodule.errors import listed
 
 
-@dataclass(frozen=True)
-class MaskPadding:
+class MaskPadding(Pass):
     """Gives `main` the static shapes of a bucket, such that what pads its arguments cannot change a real result.
 
     `shapes` has the shape of each input in variables, such as `[b,s],[b]`. `buckets` has the most that each padded
@@ -32,7 +31,6 @@ class MaskPadding:
     be masked along a padded variable, that is an error.
     """
 
-    name: ClassVar[str] = "mask-padding"
     shapes: tuple[str, ...] = ()
     buckets: Mapping[str, int] = field(default_factory=dict)
     exact: Mapping[str, int] = field(default_factory=dict)

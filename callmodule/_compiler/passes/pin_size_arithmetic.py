@@ -1,10 +1,8 @@
-from dataclasses import dataclass
-from typing import ClassVar
-
 import numpy as np
 
 from callmodule import _ir as ir
 from callmodule._compiler.analysis.size_arithmetic import SizeArithmetic, is_sum
+from callmodule._compiler.passes import Pass
 from callmodule._ir import array_ops as ops
 
 _ELEMENTARY = {
@@ -29,8 +27,7 @@ _ELEMENTARY = {
 _FLOAT64 = np.dtype(np.float64)
 
 
-@dataclass(frozen=True)
-class PinSizeArithmetic:
+class PinSizeArithmetic(Pass):
     """Makes the floats that are computed from sizes alone come out the same in an exact and in a padded call.
 
     Each such op gets barriers before it, so that XLA runs it as it is written, whether the sizes are constants or not.
@@ -40,7 +37,6 @@ class PinSizeArithmetic:
     It leaves what decides a shape, and arrays that are rounded to whole numbers. Padding must keep clear of those.
     """
 
-    name: ClassVar[str] = "pin-size-arithmetic"
     float64: bool = True
 
     def run(self, module: ir.Module) -> None:

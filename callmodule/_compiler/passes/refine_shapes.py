@@ -1,10 +1,8 @@
 import contextlib
 import re
-from dataclasses import dataclass
-from typing import ClassVar
 
 from callmodule import _ir as ir
-from callmodule._compiler.passes import shard_map_sizes
+from callmodule._compiler.passes import Pass, shard_map_sizes
 from callmodule._compiler.passes.validate import check_element_counts
 from callmodule._ir import ModuleError, parsing
 from callmodule._ir.evaluating import known
@@ -23,15 +21,13 @@ class StaysDynamic(ModuleError):
     """A shape depends on data, with no bound."""
 
 
-@dataclass(frozen=True)
-class RefineShapes:
+class RefineShapes(Pass):
     """Gives main's first arguments these static `types`, and makes the whole module static with XLA's refinement.
 
     Shape assertions are checked and removed. A false one gives its own message, and a shape that stays dynamic with
     no bound is an error.
     """
 
-    name: ClassVar[str] = "refine-shapes"
     types: tuple[str, ...] = ()
 
     def run(self, module: ir.Module) -> None:

@@ -1,9 +1,8 @@
 import math
 import re
-from dataclasses import dataclass
-from typing import ClassVar
 
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 from callmodule._ir import ModuleError
 
 _WITH_REPLICA_IDS = ("stablehlo.all_gather", "stablehlo.all_reduce", "stablehlo.reduce_scatter")
@@ -13,8 +12,7 @@ _WITH_PARTITION_IDS = ("stablehlo.all_to_all", "stablehlo.collective_broadcast",
 _ACROSS_DEVICES = (*_WITH_REPLICA_IDS, *_WITH_PARTITION_IDS, "stablehlo.partition_id", "stablehlo.replica_id")
 
 
-@dataclass(frozen=True)
-class RefuseUnsupported:
+class RefuseUnsupported(Pass):
     """Refuses what cannot run as one replica on this many `devices`, with no host to talk to. It changes nothing.
 
     That is a Python callback, a call to TensorFlow, an infeed or outfeed, a collective over several replicas or over
@@ -22,7 +20,6 @@ class RefuseUnsupported:
     those are gone.
     """
 
-    name: ClassVar[str] = "refuse-unsupported"
     devices: int = 1
 
     def run(self, module: ir.Module) -> None:

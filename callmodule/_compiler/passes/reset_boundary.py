@@ -1,15 +1,14 @@
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 
 _SHARDINGS = ("mhlo.sharding", "sdy.sharding", "mhlo.frontend_attributes")
 _LAYOUT_AND_ALIASING = ("mhlo.xla_entry_computation", "mhlo.input_output_alias", "mhlo.cross_program", "mhlo.spmd_")
 _MOVES = ("annotate_device_placement", "MoveToHost", "MoveToDevice")
 
 
-@dataclass(frozen=True)
-class ResetBoundary:
+class ResetBoundary(Pass):
     """Makes main take and give plain row-major arrays, and overwrite only the arguments in `donate`.
 
     It removes the exporter's layouts, memory kinds and donations. If an argument or a result was in host memory, it
@@ -17,7 +16,6 @@ class ResetBoundary:
     comes back whole.
     """
 
-    name: ClassVar[str] = "reset-boundary"
     donate: tuple[int, ...] = ()
 
     def run(self, module: ir.Module) -> None:

@@ -1,11 +1,11 @@
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 
 _Flag = Callable[[int], int]
 """Gives the value of the old call's scalar operand at a position."""
@@ -66,16 +66,13 @@ _UPGRADES = {
 _COMPLEX_SPELLINGS = {"ungqr": "orgqr", "heevd": "syevd", "hetrd": "sytrd"}
 
 
-@dataclass(frozen=True)
-class UpgradeKernels:
+class UpgradeKernels(Pass):
     """Rewrites the CPU LAPACK and BLAS calls of JAX 0.4.22 to 0.5.3 for the kernels that jaxlib has today.
 
     It covers Cholesky, LU, QR, SVD, both eigendecompositions, Schur, Hessenberg, tridiagonal reduction and triangular
     solve, in all four dtypes and with polymorphic shapes. The `info` results keep their meaning, so the module still
     turns a failure into NaN. A call of any other form is left, and loading then reports its kernel as missing.
     """
-
-    name: ClassVar[str] = "upgrade-kernels"
 
     def run(self, module: ir.Module) -> None:
         for op in ir.walk(module, ir.CUSTOM_CALL):

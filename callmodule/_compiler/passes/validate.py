@@ -1,23 +1,21 @@
 import graphlib
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 from callmodule._core import limits
 from callmodule._ir import ModuleError
 
 _DIALECTS = ("builtin", "func", "stablehlo", "chlo", "sdy")
 
 
-@dataclass(frozen=True)
-class Validate:
+class Validate(Pass):
     """Refuses what XLA would crash on or get wrong, and changes nothing.
 
     That is a module with no `main`, an op of another dialect, recursion, a call to a function with no body, and nesting
     or sizes past the limits. `allow-mhlo` admits the MHLO ops that a conversion from HLO leaves.
     """
 
-    name: ClassVar[str] = "validate"
     allow_mhlo: bool = False
 
     def run(self, module: ir.Module) -> None:

@@ -1,9 +1,7 @@
-from dataclasses import dataclass
-from typing import ClassVar
-
 import numpy as np
 
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 from callmodule._ir import array_ops as ops
 from callmodule._ir import parsing
 
@@ -15,15 +13,12 @@ _PER_AXIS = {
 """The ops whose attributes have an entry for each axis."""
 
 
-@dataclass(frozen=True)
-class ChannelsLast:
+class ChannelsLast(Pass):
     """Gives each static convolution an input and a result with the channels last, and keeps that layout between them.
 
     It moves the transposes that this takes through elementwise ops, pooling, padding, slices, concatenations and
     reductions, where they meet and cancel.
     """
-
-    name: ClassVar[str] = "channels-last"
 
     def run(self, module: ir.Module) -> None:
         main = ir.main(module)

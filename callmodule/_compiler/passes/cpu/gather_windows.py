@@ -1,11 +1,10 @@
 import math
-from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
 from callmodule import _ir as ir
 from callmodule._compiler.analysis.fixed import is_dense_2d
+from callmodule._compiler.passes import Pass
 from callmodule._compiler.passes.cpu.channels_last import input_order, output_order
 from callmodule._compiler.passes.layouts import stored
 from callmodule._ir import array_ops as ops
@@ -15,16 +14,13 @@ _LEAST_KERNEL = 1 << 18
 """For a smaller one, the gain is not worth the time that another op takes to compile."""
 
 
-@dataclass(frozen=True)
-class GatherWindows:
+class GatherWindows(Pass):
     """Computes a float32 convolution of a narrow image with a large kernel as one product with all its windows.
 
     XLA's own kernel reads all the weights for each row of the result. This takes static 2-D convolutions with their
     channels last, whose result is at most 16 wide and whose kernel has 2^18 elements or more. If there is padding, the
     kernel must be marked finite.
     """
-
-    name: ClassVar[str] = "gather-windows"
 
     def run(self, module: ir.Module) -> None:
         for op in ir.walk(module, "stablehlo.convolution"):

@@ -1,23 +1,18 @@
-from dataclasses import dataclass
-from typing import ClassVar
-
 import numpy as np
 
 from callmodule import _ir as ir
 from callmodule._compiler.analysis.fixed import Fixed, can_take_weights
+from callmodule._compiler.passes import Pass
 from callmodule._compiler.passes.layouts import stored
 from callmodule._ir import evaluating
 
 
-@dataclass(frozen=True)
-class MarkKernels:
+class MarkKernels(Pass):
     """Marks each constant kernel of a convolution as `finite` or `not-finite`, while its values can still be read.
 
     Zeros in place of a convolution's padding would make NaN of a weight that is not finite, where XLA skips that
     weight. So `pad-convolutions` and `gather-windows` add them only for a finite kernel.
     """
-
-    name: ClassVar[str] = "mark-kernels"
 
     def run(self, module: ir.Module) -> None:
         fixed = Fixed()

@@ -1,8 +1,7 @@
 import math
-from dataclasses import dataclass
-from typing import ClassVar
 
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 from callmodule._compiler.passes.layouts import stored
 from callmodule._ir import array_ops as ops
 
@@ -10,15 +9,13 @@ _WORTH_TWO_ROWS = 1 << 16
 """The elements of a weight from which its packed kernel is faster for two rows than XLA's own loop is for one."""
 
 
-@dataclass(frozen=True)
-class PackWeights:
+class PackWeights(Pass):
     """Marks those of main's `arguments` that are the weight of a product or a convolution, for XLA to pack once.
 
     XLA finds the packed copy by the buffer's address, so they must never change or move. It has no packed kernel for
     a single row, so with `double-rows` such a product is computed for two.
     """
 
-    name: ClassVar[str] = "pack-weights"
     arguments: tuple[int, ...] = ()
     double_rows: bool = False
 

@@ -1,22 +1,17 @@
-from dataclasses import dataclass
-from typing import ClassVar
-
 import numpy as np
 
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 from callmodule._compiler.passes.layouts import stored
 from callmodule._ir import array_ops as ops
 
 
-@dataclass(frozen=True)
-class PadConvolutions:
+class PadConvolutions(Pass):
     """Pads the input of a static convolution up front, where it is smaller than a kernel that is marked finite.
 
     Otherwise XLA swaps the two operands and reverses the kernel. It would fold that for a constant, but for a lifted
     weight it does it on every call, and the swapped convolution has no fast CPU kernel.
     """
-
-    name: ClassVar[str] = "pad-convolutions"
 
     def run(self, module: ir.Module) -> None:
         for op in ir.walk(module, "stablehlo.convolution"):

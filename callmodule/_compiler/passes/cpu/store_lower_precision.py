@@ -1,11 +1,10 @@
 import math
-from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
 from callmodule import _ir as ir
 from callmodule._compiler.analysis.fixed import FLOAT32, Fixed, can_take_weights, is_float32
+from callmodule._compiler.passes import Pass
 from callmodule._compiler.passes.layouts import stored
 from callmodule._core import dtypes
 from callmodule._core.program import PRECISIONS
@@ -20,8 +19,7 @@ _LEAST_MILD_MASK = 50
 """A value from here on is a mask if it stands apart from the others, as -100 does among weights near 1."""
 
 
-@dataclass(frozen=True)
-class StoreLowerPrecision:
+class StoreLowerPrecision(Pass):
     """Stores the weight matrix of each float32 product in `precision`, which is `bfloat16` or `int8`.
 
     An int8 weight gets a scale for each output channel. `use-lower-precision` then computes in that precision.
@@ -29,7 +27,6 @@ class StoreLowerPrecision:
     which would round to an infinity or hide the rest of its column.
     """
 
-    name: ClassVar[str] = "store-lower-precision"
     precision: str
 
     def run(self, module: ir.Module) -> int:

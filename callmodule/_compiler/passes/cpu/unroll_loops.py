@@ -1,7 +1,5 @@
-from dataclasses import dataclass
-from typing import ClassVar
-
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 from callmodule._ir import array_ops as ops
 
 _MOST_PRODUCTS = 16
@@ -9,15 +7,12 @@ _MOST_OPS = 256
 """For the whole module. More would show in the time of a compile."""
 
 
-@dataclass(frozen=True)
-class UnrollLoops:
+class UnrollLoops(Pass):
     """Unrolls the short loops that hold a product or a convolution, since XLA packs no weight that a loop uses.
 
     A loop must count from one constant to another in steps of 1. Unrolled, they may have 16 such ops and 256 in all.
     Barriers keep XLA from merging the arithmetic of two steps, which it would not do in the loop.
     """
-
-    name: ClassVar[str] = "unroll-loops"
 
     def run(self, module: ir.Module) -> None:
         room = _MOST_OPS

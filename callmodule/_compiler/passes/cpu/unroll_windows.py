@@ -1,24 +1,20 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import ClassVar
 
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 from callmodule._ir import array_ops as ops
 
 _MOST_TAPS = 49
 _IDENTITIES = {"maximum": -math.inf, "minimum": math.inf, "add": 0.0}
 
 
-@dataclass(frozen=True)
-class UnrollWindows:
+class UnrollWindows(Pass):
     """Turns pooling and depthwise convolutions into elementwise ops on strided slices, which XLA vectorizes.
 
     It takes static float32 and float64 windows of up to 49 elements, and convolutions that have their channels last.
     """
-
-    name: ClassVar[str] = "unroll-windows"
 
     def run(self, module: ir.Module) -> None:
         for op in ir.walk(module, "stablehlo.reduce_window", "stablehlo.convolution"):

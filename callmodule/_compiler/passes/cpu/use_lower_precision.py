@@ -1,25 +1,21 @@
 import math
-from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
 from callmodule import _ir as ir
 from callmodule._compiler.analysis.fixed import FLOAT32
+from callmodule._compiler.passes import Pass
 from callmodule._compiler.passes.cpu.store_lower_precision import quantized
 from callmodule._compiler.passes.layouts import stored
 from callmodule._ir import array_ops as ops
 
 
-@dataclass(frozen=True)
-class UseLowerPrecision:
+class UseLowerPrecision(Pass):
     """Computes each static product in the precision that `store-lower-precision` gave its weight.
 
     The other operand is rounded to bfloat16, or to int8 with a scale for each row, which keeps rows independent. Sums
     are in float32 or int32, and the result is float32.
     """
-
-    name: ClassVar[str] = "use-lower-precision"
 
     def run(self, module: ir.Module) -> None:
         for op in ir.walk(module, "stablehlo.dot_general"):

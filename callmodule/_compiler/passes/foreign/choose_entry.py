@@ -1,14 +1,10 @@
-from dataclasses import dataclass
-from typing import ClassVar
-
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 
 
-@dataclass(frozen=True)
-class ChooseEntry:
+class ChooseEntry(Pass):
     """Makes `function` the module's `main`. By default that is `main` itself, or else the only public function."""
 
-    name: ClassVar[str] = "choose-entry"
     function: str = ""
 
     def run(self, module: ir.Module) -> None:

@@ -1,20 +1,16 @@
 import re
-from dataclasses import dataclass
-from typing import ClassVar
 
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 
 _FOREIGN = re.compile(r"[#!](?!(?:builtin|chlo|func|mhlo|quant|sdy|stablehlo|vhlo|arith|shape)[.<])[a-z_]\w*[.<]")
 
 
-@dataclass(frozen=True)
-class DropForeignAttributes:
+class DropForeignAttributes(Pass):
     """Removes the attributes of dialects that XLA lacks, such as the notes of Reactant's and tt-mlir's analyses.
 
     A type of such a dialect is an error, since it could change what a value means.
     """
-
-    name: ClassVar[str] = "drop-foreign-attributes"
 
     def run(self, module: ir.Module) -> None:
         for function in ir.functions(module).values():

@@ -1,11 +1,11 @@
 import json
 import math
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 from callmodule._core import dtypes
 from callmodule._ir import array_ops as ops
 
@@ -14,14 +14,11 @@ _EPILOGUES = ("DEFAULT", "BIAS", "RELU", "BIAS_RELU", "GELU", "BIAS_GELU")
 _AXES = ("lhs_batch", "rhs_batch", "lhs_contracting", "rhs_contracting")
 
 
-@dataclass(frozen=True)
-class ExpandGemms:
+class ExpandGemms(Pass):
     """Turns the calls to cuBLAS in an optimized GPU dump back into a product, with its scale, biases and activation.
 
     A call whose meaning is not plain from its configuration, such as one with an auxiliary result, is left alone.
     """
-
-    name: ClassVar[str] = "expand-gemms"
 
     def run(self, module: ir.Module) -> None:
         for op in ir.walk(module, ir.CUSTOM_CALL):

@@ -1,20 +1,15 @@
-from dataclasses import dataclass
-from typing import ClassVar
-
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 from callmodule._compiler.passes.foreign.bounded import with_padding
 from callmodule._ir import array_ops as ops
 from callmodule._ir import sized
 
 
-@dataclass(frozen=True)
-class ExposeSizes:
+class ExposeSizes(Pass):
     """Gives each bounded result of `main` its greatest shape, and adds a result with its true shape.
 
     The runtime then cuts it to that shape.
     """
-
-    name: ClassVar[str] = "expose-sizes"
 
     def run(self, module: ir.Module) -> tuple[int, ...]:
         """Gives the positions of the results that it changed."""

@@ -1,10 +1,9 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import ClassVar
 
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 from callmodule._compiler.passes.foreign.bounded import varying_axes, with_padding, with_sizes
 from callmodule._ir import array_ops as ops
 from callmodule._ir import sized
@@ -21,15 +20,13 @@ _LEFT_TO_XLA = {
 _IDENTITIES = {"add": 0, "multiply": 1, "xor": 0}
 
 
-@dataclass(frozen=True)
-class HidePadding:
+class HidePadding(Pass):
     """Keeps what lies between a bounded size and its bound out of the results, where XLA does not.
 
     Indices are clamped to the true size, windows end there, and a sum counts its initial value once. With `strict`, an
     op that could still see the padding is an error.
     """
 
-    name: ClassVar[str] = "hide-padding"
     strict: bool = False
 
     def run(self, module: ir.Module) -> None:

@@ -1,19 +1,14 @@
-from dataclasses import dataclass
-from typing import ClassVar
-
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 
 _LOADS = ("ml_program.global_load", "ml_program.global_load_const")
 
 
-@dataclass(frozen=True)
-class InlineGlobals:
+class InlineGlobals(Pass):
     """Replaces each read of an `ml_program` global, as TensorFlow writes its variables, with the global's value.
 
     A model has no state, so reading a global that `main` or its callees write to is an error.
     """
-
-    name: ClassVar[str] = "inline-globals"
 
     def run(self, module: ir.Module) -> None:
         declared = {ir.text(op, "sym_name"): op for op in ir.ops(module.body) if op.name == "ml_program.global"}

@@ -1,7 +1,5 @@
-from dataclasses import dataclass
-from typing import ClassVar
-
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 from callmodule._ir import parsing
 
 _WITHOUT_EFFECT = ("mhlo.copy", "mhlo.add_dependency")
@@ -11,14 +9,11 @@ _IN_CHLO = {
 _IN_CHLO["mhlo.topk"] = "chlo.top_k"
 
 
-@dataclass(frozen=True)
-class LegalizeMhlo:
+class LegalizeMhlo(Pass):
     """Turns MHLO, as TensorFlow and XLA's converter write it, into StableHLO.
 
     Copies go, and fusions are inlined. An op that StableHLO lacks, such as `erf` or `topk`, becomes CHLO's.
     """
-
-    name: ClassVar[str] = "legalize-mhlo"
 
     def run(self, module: ir.Module) -> None:
         for op in ir.walk(module, *_WITHOUT_EFFECT):

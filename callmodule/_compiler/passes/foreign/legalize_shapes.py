@@ -1,11 +1,10 @@
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 from callmodule._compiler.passes.foreign import arith
 from callmodule._core import dtypes
 from callmodule._core.dtypes import DType
@@ -33,15 +32,12 @@ _BROADCASTING = (
 _ONLY_IN_CHLO = ("next_after", "polygamma", "zeta")
 
 
-@dataclass(frozen=True)
-class LegalizeShapes:
+class LegalizeShapes(Pass):
     """Turns the `arith`, `shape` and `tensor` ops that torch-mlir and onnx-mlir leave into StableHLO.
 
     A scalar becomes a tensor of rank 0, and `index` becomes `i64`. A constraint on sizes becomes a shape assertion.
     CHLO's implicit broadcasts become explicit, and one to the shape that a value has already is dropped.
     """
-
-    name: ClassVar[str] = "legalize-shapes"
 
     def run(self, module: ir.Module) -> None:
         for op in reversed(ir.walk(module, "shape.assuming")):

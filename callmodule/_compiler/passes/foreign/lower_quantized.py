@@ -1,10 +1,10 @@
 import math
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 from callmodule._compiler.passes.foreign import quantization
 from callmodule._compiler.passes.foreign.quantization import Quantization, dequantized, quantization_of, quantized
 from callmodule._core.dtypes import DType
@@ -37,16 +37,13 @@ class _Site(NamedTuple):
     """Of the arguments of its last region."""
 
 
-@dataclass(frozen=True)
-class LowerQuantized:
+class LowerQuantized(Pass):
     """Replaces quantized types, for each tensor or each axis, with their stored integers and the arithmetic on them.
 
     `main` then takes and gives those integers. An op dequantizes its operands and quantizes its results, as the
     specification says. One that only moves or picks elements works on the integers. So does a product or convolution of
     int8 whose int32 result has the product of their scales.
     """
-
-    name: ClassVar[str] = "lower-quantized"
 
     def run(self, module: ir.Module) -> None:
         every = ir.walk(module)

@@ -1,20 +1,15 @@
-from dataclasses import dataclass
-from typing import ClassVar
-
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 from callmodule._compiler.passes.foreign.bounded import with_sizes
 from callmodule._ir import array_ops as ops
 from callmodule._ir import sized
 
 
-@dataclass(frozen=True)
-class PadToBounds:
+class PadToBounds(Pass):
     """Makes `main` take a plain `?` where an argument has a bounded size, and pad it to the bound itself.
 
     A size past the bound fails a shape assertion.
     """
-
-    name: ClassVar[str] = "pad-to-bounds"
 
     def run(self, module: ir.Module) -> None:
         main = ir.main(module)

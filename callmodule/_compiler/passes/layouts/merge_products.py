@@ -1,21 +1,17 @@
-from dataclasses import dataclass
-from typing import ClassVar
-
 from callmodule import _ir as ir
 from callmodule._compiler.analysis.fixed import Fixed, is_float32
+from callmodule._compiler.passes import Pass
 from callmodule._ir import array_ops as ops
 from callmodule._ir import parsing
 
 
-@dataclass(frozen=True)
-class MergeProducts:
+class MergeProducts(Pass):
     """Makes one product of those that multiply the same float32 value by different weight matrices.
 
     An attention's query, key and value are such products. Each result becomes a slice of the wide one. With `halves`,
     it merges those in float16 and bfloat16 too.
     """
 
-    name: ClassVar[str] = "merge-products"
     halves: bool = False
 
     def run(self, module: ir.Module) -> None:

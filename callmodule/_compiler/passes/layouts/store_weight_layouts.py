@@ -1,15 +1,13 @@
 import math
-from dataclasses import dataclass
-from typing import ClassVar
 
 from callmodule import _ir as ir
 from callmodule._compiler.analysis.fixed import Fixed
+from callmodule._compiler.passes import Pass
 from callmodule._compiler.passes.layouts import stored
 from callmodule._ir import array_ops as ops
 
 
-@dataclass(frozen=True)
-class StoreWeightLayouts:
+class StoreWeightLayouts(Pass):
     """Gives each weight of a product or a convolution the layout that the device's kernels read without a copy.
 
     For a product, that is a matrix with the summed axes first, or a stack of such matrices. For a convolution on
@@ -18,7 +16,6 @@ class StoreWeightLayouts:
     `lift-weights` computes the transposes once.
     """
 
-    name: ClassVar[str] = "store-weight-layouts"
     cuda: int = 0
 
     def run(self, module: ir.Module) -> None:

@@ -5,9 +5,10 @@ it. So the module stays valid and keeps its meaning. A later pass finds the mark
 """
 
 from collections.abc import Sequence
-from typing import ClassVar, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 
 Form: TypeAlias = Literal["matrix", "finite", "not-finite", "bfloat16", "int8"]
 _MARK = "callmodule.stored"
@@ -40,8 +41,8 @@ def is_marked(value: ir.Value, form: Form) -> bool:
     return op is not None and ir.text(op, _MARK) == form
 
 
-class Unmark:
-    name: ClassVar[str] = "unmark"
+class Unmark(Pass):
+    """Removes the marks, once no later pass looks for them."""
 
     def run(self, module: ir.Module) -> None:
         for op in filter(is_mark, ir.walk(module, "stablehlo.optimization_barrier")):

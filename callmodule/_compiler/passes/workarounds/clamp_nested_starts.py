@@ -1,20 +1,15 @@
-from dataclasses import dataclass
-from typing import ClassVar
-
 import numpy as np
 
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 from callmodule._ir import array_ops as ops
 
 
-@dataclass(frozen=True)
-class ClampNestedStarts:
+class ClampNestedStarts(Pass):
     """Clamps the starts of a dynamic slice or update that shares an array with another, as the op itself would.
 
     Before jaxlib 0.12, XLA merges the two by adding their starts, which is right only if both are in range.
     """
-
-    name: ClassVar[str] = "clamp-nested-starts"
 
     def run(self, module: ir.Module) -> None:
         nested: dict[ir.Op, None] = {}

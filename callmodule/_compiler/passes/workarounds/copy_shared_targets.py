@@ -1,20 +1,15 @@
-from dataclasses import dataclass
-from typing import ClassVar
-
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 
 _UPDATES = ("stablehlo.dynamic_update_slice", "stablehlo.scatter")
 
 
-@dataclass(frozen=True)
-class CopySharedTargets:
+class CopySharedTargets(Pass):
     """Copies the target of an update or a scatter, where it may be a view of an array that is also read elsewhere.
 
     Before jaxlib 0.12.2, XLA's CPU compiler writes to that array while it still reads the update from it. The copy is
     two reversals, since old releases drop a barrier before they fuse. It lasts only with XLA's simplifier off.
     """
-
-    name: ClassVar[str] = "copy-shared-targets"
 
     def run(self, module: ir.Module) -> None:
         for op in ir.walk(module, *_UPDATES):

@@ -1,23 +1,19 @@
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 from callmodule._ir import array_ops as ops
 
 Edge = tuple[int, int]
 
 
-@dataclass(frozen=True)
-class CropFirst:
+class CropFirst(Pass):
     """Slices off what the negative padding of a static convolution, window or `pad` crops, so that none is left.
 
     Before jaxlib 0.12.1, XLA can read the cropped elements in place of the padding, or abort.
     """
-
-    name: ClassVar[str] = "crop-first"
 
     def run(self, module: ir.Module) -> None:
         for op in ir.walk(module, "stablehlo.convolution", "stablehlo.reduce_window", "stablehlo.pad"):

@@ -1,20 +1,16 @@
 import math
-from dataclasses import dataclass
-from typing import ClassVar
 
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 from callmodule._ir import array_ops as ops
 
 
-@dataclass(frozen=True)
-class FlattenProducts:
+class FlattenProducts(Pass):
     """Makes a static product with an argument, which may be a weight, into a product of two matrices.
 
     XLA does that too, with a transpose of each operand that only its simplifier removes. With the simplifier off, it
     would then pack the weight again in every call.
     """
-
-    name: ClassVar[str] = "flatten-products"
 
     def run(self, module: ir.Module) -> None:
         for op in ir.walk(module, "stablehlo.dot_general"):

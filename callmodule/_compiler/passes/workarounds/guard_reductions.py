@@ -1,7 +1,5 @@
-from dataclasses import dataclass
-from typing import ClassVar
-
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 from callmodule._ir import array_ops as ops
 
 _BLOCK = 32
@@ -10,16 +8,13 @@ _IDENTITIES = {"add": 0, "multiply": 1, "xor": 0}
 _IDEMPOTENT = ("and", "maximum", "minimum", "or")
 
 
-@dataclass(frozen=True)
-class GuardReductions:
+class GuardReductions(Pass):
     """Makes a reduction over a long axis count its initial value once, and apply its body to each element once.
 
     XLA's CPU compiler starts every block from the initial value, and then reduces the blocks' results. So a sum or a
     product starts from its identity, and gets its initial value afterwards. Any other body that may not give the same
     in blocks gets a second operand, since XLA reduces several operands in order.
     """
-
-    name: ClassVar[str] = "guard-reductions"
 
     def run(self, module: ir.Module) -> None:
         for op in ir.walk(module, "stablehlo.reduce"):

@@ -1,19 +1,14 @@
-from dataclasses import dataclass
-from typing import ClassVar
-
 from callmodule import _ir as ir
+from callmodule._compiler.passes import Pass
 from callmodule._ir import array_ops as ops
 
 
-@dataclass(frozen=True)
-class PairChannels:
+class PairChannels(Pass):
     """Adds a channel of zeros to each group of a static depthwise convolution in float64 or complex128.
 
     XLA's CPU compiler computes groups of one channel as a dense convolution whose kernel is zero between the groups.
     A NaN or an infinity in one channel then reaches all the others.
     """
-
-    name: ClassVar[str] = "pair-channels"
 
     def run(self, module: ir.Module) -> None:
         for op in ir.walk(module, "stablehlo.convolution"):
