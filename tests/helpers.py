@@ -10,6 +10,7 @@ from jax import export
 from jaxlib import xla_client
 
 import callmodule
+from callmodule import _ir as ir
 from callmodule._ir import parsing
 from callmodule._runtime.dispatch import padding
 from callmodule._runtime.dispatch.merging import Merger
@@ -61,6 +62,15 @@ def merged(model, calls):
     executable = engine.executable(merger.request_for(group, sum(map(merger.rows_of, plans))))
     with poisoned():
         return merger.run(executable, list(map(padding.Call, plans, calls)))
+
+
+def ops_in_each_call(model):
+    with parsing.opened(model._runner.engine.prepared.module) as module:
+        return [op.name.removeprefix("stablehlo.") for op in ir.walk(module)]
+
+
+def weights_of(model):
+    return [(weight.shape, weight.dtype.name) for weight in model._runner.engine.weights.resident()]
 
 
 def refused(pattern):

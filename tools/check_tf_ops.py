@@ -2,7 +2,7 @@
 """Compare our TensorFlow ops with TensorFlow's CPU kernels, on the cases of tests/tf_cases.py. It needs tensorflow.
 
 Usage: check_tf_ops.py SEED [FAMILY...]   every dtype; what TensorFlow rejects for its values must be refused
-       check_tf_ops.py record             writes the results that tests/test_tf_ops.py expects
+       check_tf_ops.py record             writes the results that tests/formats/test_tf_ops.py expects
 """
 
 import gzip

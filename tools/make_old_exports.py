@@ -3,7 +3,7 @@
 
 Usage, with Python 3.11: make_old_exports.py [--into FOLDER] [RELEASE...]
 
-The files hold no expected values: tests/test_old_kernels.py holds the results against NumPy and the definitions.
+The files hold no expected values: tests/formats/test_old_kernels.py checks them with NumPy and the definitions.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 """Export real models with torch-mlir or torch_xla, as corpus cases with PyTorch's own results.
 
 Usage: make_torch_exports.py torch-mlir|torch_xla FOLDER. It needs that producer and transformers, and none of
-callmodule. tests/test_cases.py runs such a folder if CALLMODULE_TEST_CASES names it.
+callmodule. tests/formats/test_cases.py runs such a folder if CALLMODULE_TEST_CASES names it.
 """
 
 import json

@@ -7,6 +7,7 @@ with both symbolic and concrete ones.
 """
 
 import dataclasses
+import json
 import random
 import re
 
@@ -111,6 +112,13 @@ def generate(seed):
             extended = _extend(program, shape, family, draw.choice(list(STEPS[family])), axis)
         program, shape = extended
     return program
+
+
+def recorded(path):
+    """Programs that `generate` once gave, each with the variables that may stay exact. Drawing one is slow."""
+    for entry in map(json.loads, path.read_text().splitlines()):
+        links = tuple(Link(*link) for link in entry["links"])
+        yield Program(tuple(entry["layout"]), entry["minimums"], links), entry["stay_exact"]
 
 
 def single(family, name):

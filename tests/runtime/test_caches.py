@@ -257,6 +257,7 @@ def test_the_memory_cache_is_bounded_by_count_and_by_size(monkeypatch):
     assert (model.stats.executables, other.stats.executables) == (0, 1)
 
 
+@pytest.mark.slow
 def test_many_shapes_leave_the_mappings_flat():
     code = """if True:
         import sys, numpy as np, callmodule

@@ -105,6 +105,7 @@ def test_damaged_and_pickled_array_files(folder):
         assert "truncated" in invoke("run", "model", name, status=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_any_flipped_bit_in_an_archive_gives_its_arrays_or_a_refusal(folder, save):
     save("good.npz", x=X)

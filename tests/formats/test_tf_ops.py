@@ -29,6 +29,7 @@ def with_results(family):
     return list(zip(tf_cases.recorded(family), RECORDED[family], strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "mode"), FOLDED + OF_SIZES + OF_DATA)
 def test_tensorflows_results(tmp_path, family, mode):
     cases, expected = zip(*((each, arrays(stored)) for each, stored in with_results(family) if stored), strict=True)

@@ -25,6 +25,7 @@ def damaged(data, generator):
     return bytes(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.__name__)
 def test_damage_gives_a_result_or_our_error(target):
     seeds, generator = TARGETS[target](), random.Random(0)

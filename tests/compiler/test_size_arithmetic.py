@@ -48,6 +48,7 @@ def models(function):
     return callmodule.load(data), callmodule.load(data, buckets={"n": [64]})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [scalars, arrays])
 def test_a_padded_call_has_the_bits_of_an_exact_one(function):
     exact, padded = models(function)

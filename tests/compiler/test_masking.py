@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import programs
 import pytest
-from helpers import assert_close, exported, model_of, normal, poisoned
+from helpers import DATA, assert_close, exported, model_of, normal, poisoned
 from jax import lax
 
 import callmodule
@@ -17,42 +17,55 @@ from callmodule._core.spans import Span, Spans
 
 POISONS = [(np.nan, 2**31 - 1), (np.inf, -(2**31)), (-3e38, -1)]
 BUCKETS = {"b": 4, "s": 8, "t": 6}
-# The suite has time for a few programs. CALLMODULE_TEST_SEEDS=0:400 runs more.
-SEEDS = range(*map(int, os.environ.get("CALLMODULE_TEST_SEEDS", "0:8").split(":")))
-STAY_EXACT = {"kernel-gradient"}
+SHORTFALLS = [(1, 3, 1), (99, 99, 99), (0, 1, 4), (2, 0, 0)]
+STAY_EXACT = {"kernel-gradient": ["s"]}
+RECORDED = list(programs.recorded(DATA / "programs.jsonl"))
+# CALLMODULE_TEST_SEEDS=100:400 draws new programs.
+SEEDS = range(*map(int, os.environ.get("CALLMODULE_TEST_SEEDS", "100:102").split(":")))
+# Most of a test is compiling JAX's side for each shape.
+QUICKLY = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 
 
-def is_padded(program, shortfalls, poison):
-    """Whether one executable ran all the calls, whose sizes are so far below the bucket. A wrong result fails."""
+def exact_variables(program, shortfalls, poison):
+    """Those that are not padded, in calls whose sizes are so far below the bucket. A wrong result fails."""
     data = exported(program.function, *program.shapes, constraints=program.constraints)
     obstacles = callmodule.load(data)._runner.engine.masking().obstacles
     tops = {name: max(BUCKETS[name], least + 1) for name, least in program.minimums.items()}
-    buckets = {name: [top] for name, top in tops.items() if name not in obstacles}
-    model = callmodule.load(data, buckets=buckets)
+    model = callmodule.load(data, buckets={name: [top] for name, top in tops.items() if name not in obstacles})
+    original = jax.jit(program.function, compiler_options=QUICKLY)
     for shortfall in shortfalls:
         less = dict(zip(BUCKETS, shortfall, strict=True))
         arguments = program.arguments({n: max(top - less[n], program.minimums[n]) for n, top in tops.items()})
         with poisoned(*poison):
             results = model(*arguments)
-        for result, expected in zip(results, jax.jit(program.function)(*arguments), strict=True):
+        for result, expected in zip(results, original(*arguments), strict=True):
             assert_close(result, expected, 1e-3)
-    return model.stats.compiles == 1
+    assert obstacles or model.stats.compiles == 1
+    return sorted(obstacles)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "name"), [(f, name) for f, steps in programs.STEPS.items() for name in steps])
 def test_each_step(family, name):
-    assert is_padded(programs.single(family, name), [(1, 3, 0), (2, 6, 0)], POISONS[0]) == (name not in STAY_EXACT)
+    found = exact_variables(programs.single(family, name), [(1, 3, 0), (2, 6, 0)], POISONS[0])
+    assert found == STAY_EXACT.get(name, [])
 
 
-def test_generated_programs():
-    shortfalls = [(1, 3, 1), (99, 99, 99), (0, 1, 4), (2, 0, 0)]
-    exact = []
-    for seed in SEEDS:
-        program = programs.generate(seed)
-        print(seed, *program.steps, sep="; ")
-        exact += [] if is_padded(program, shortfalls, POISONS[seed % 3]) else [seed]
-    print(f"{len(SEEDS) - len(exact)} of {len(SEEDS)} programs were padded; not these: {exact}")
-    assert len(exact) <= 0.15 * len(SEEDS)
+@pytest.mark.parametrize("at", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 4)) for n in range(len(RECORDED))])
+def test_recorded_programs_are_padded(at):
+    program, may_stay_exact = RECORDED[at]
+    print(*program.steps, sep="; ")
+    shortfalls = [SHORTFALLS[0], SHORTFALLS[1 + at // 3 % 3]]
+    assert set(exact_variables(program, shortfalls, POISONS[at % 3])) <= set(may_stay_exact)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", SEEDS)
+def test_new_programs_are_padded_unless_a_step_is_known_not_to_be(seed):
+    program = programs.generate(seed)
+    print(*program.steps, sep="; ")
+    if exact_variables(program, SHORTFALLS, POISONS[seed % 3]):
+        assert any(link.name in STAY_EXACT for link in program.links)
 
 
 def sweep(function, dtype="float32", poison=np.nan, values=normal, least=1):
@@ -63,7 +76,9 @@ def sweep(function, dtype="float32", poison=np.nan, values=normal, least=1):
         x = np.asarray(values(size)).astype(dtype)
         with poisoned(poison, poison):
             results = model.call_flat(x)
-        for result, expected in zip(results, jax.tree.leaves(jax.jit(function)(x)), strict=True):
+        for result, expected in zip(
+            results, jax.tree.leaves(jax.jit(function, compiler_options=QUICKLY)(x)), strict=True
+        ):
             assert_close(result.astype(complex), np.asarray(expected).astype(complex))
     assert model.stats.compiles == 1
 
@@ -85,6 +100,7 @@ def test_special_cases(name):
     sweep(SPECIAL[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "poison"), [("bool", True), ("int8", 127), ("uint16", 9), ("bfloat16", np.nan), ("complex64", np.nan)]
 )

@@ -13,6 +13,7 @@ pytestmark = needs_stablehlo("1.25.1")
 FAMILIES = sorted({key.partition(".")[0] for key in RECORDED} - {"x"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("buckets", [None, "auto"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tensorflows_results(family, buckets):

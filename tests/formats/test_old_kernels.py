@@ -32,6 +32,7 @@ def run(path):
     return inputs, callmodule.load(path)(inputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
 def test_old_linear_algebra(path, dtype):
@@ -104,6 +105,7 @@ def invariants(name, results):
     return results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", list(jax_cases()))
 def test_jaxs_compatibility_data(case, request):
     model = callmodule.load(case["mlir_module_serialized"], platforms=["cpu"], version=case["xla_call_module_version"])

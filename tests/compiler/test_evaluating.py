@@ -77,6 +77,7 @@ def extremes(name):
         return np.array(numbers).astype(dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_a_rule_gives_what_xla_gives(name):
     types, count, function, ulps = CASES[name]

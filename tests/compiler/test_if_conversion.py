@@ -130,6 +130,7 @@ def interpret(module, arguments):
     return list(mlir.interpret(module, list(map(ir.dense, arguments)))[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("owner", ["map", "reduce", "reduce_window", "scatter", "select_and_scatter", "sort"])
 @pytest.mark.parametrize("seed", range(12))
 def test_results_are_kept(owner, seed):

@@ -7,6 +7,7 @@ import pytest
 from helpers import ROOT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["with-jax", "without-jax"])
 def test_every_dtype_and_rank_through_every_way_of_calling(mode, tmp_path):
     command = [sys.executable, ROOT / "tests" / "every_way.py", mode, tmp_path]

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from helpers import assert_close, command_line, exported, normal
+from helpers import ROOT, assert_close, command_line, exported, normal
 
 import callmodule
 from callmodule._cli import commands
@@ -20,7 +20,7 @@ from callmodule._runtime.stores.weight_store import WeightStore
 from callmodule.testing import _recorded
 
 W, X = normal(4, 3000), normal(2, 4)
-HLO = Path(__file__).parents[1] / "examples/sort.hlo"
+HLO = ROOT / "examples/sort.hlo"
 
 
 @pytest.fixture(scope="module")

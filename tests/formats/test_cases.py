@@ -15,6 +15,7 @@ from callmodule._xla import mlir
 CASES = Path(os.environ.get("CALLMODULE_TEST_CASES", DATA / "cases"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", sorted(CASES.iterdir()), ids=lambda folder: folder.name)
 @pytest.mark.parametrize("start", ["cold", "from the cache"])
 def test_case(folder, start):

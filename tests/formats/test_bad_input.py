@@ -216,6 +216,7 @@ def test_the_refusal_of_a_callback_says_where_it_is(location, place):
             callmodule.load(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("byte", [3035, 2599, 2959, 2567, 3114, 665])
 def test_a_flipped_bit_in_a_name_gives_no_traceback(byte, tmp_path):
     data = bytearray((ROOT / "examples" / "colors.jaxexport").read_bytes())

@@ -156,6 +156,7 @@ def test_bound_inputs_and_donation_are_saved(tmp_path):
         assert late.stats.compiles == 0
 
 
+@pytest.mark.slow
 def test_compile_covers_every_size_up_to_the_largest(source, tmp_path):
     cli("compile", source, "--dim", "b=1,3", "--max", "s=10", "-o", tmp_path / "b")
     (target,) = report_of(tmp_path / "b")["targets"]

@@ -201,6 +201,7 @@ def test_two_processes_from_the_command_line(cluster, tmp_path):
         assert_close(np.load(tmp_path / f"{number}.npy"), np.tanh(normal(6, 32) @ W).sum(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "how"), [(0, signal.SIGKILL), (1, signal.SIGKILL), (1, signal.SIGSTOP), (0, signal.SIGSTOP)]
 )

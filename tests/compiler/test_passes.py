@@ -124,6 +124,7 @@ def test_the_pass_reference_is_current():
     assert (ROOT / "docs" / "passes.md").read_text() == pass_reference.reference(), "run tools/pass_reference.py"
 
 
+@pytest.mark.slow
 def test_lit_suite():
     done = subprocess.run(
         [Path(sys.executable).with_name("lit"), "-v", ROOT / "lit"], capture_output=True, text=True, check=False

@@ -99,6 +99,7 @@ def test_mixing_ops_are_named(name):
     assert "stablehlo." in obstacle(model_of(MIXING[name], "b, 4, 4"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(60))
 def test_padding_and_merging_never_change_a_result(seed):
     generator = random.Random(seed)
@@ -355,6 +356,7 @@ def with_shape(case):
     return case if isinstance(case, tuple) else (case, "b, 4, 4")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ACCEPTED)
 def test_merged_calls_get_their_own_results(name):
     function, shape = with_shape(ACCEPTED[name])

@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import assert_close, cli, exported, normal, python, refused, spec
+from helpers import assert_close, cli, exported, normal, ops_in_each_call, python, refused, spec, weights_of
 from safetensors.numpy import save_file
 from servers import serving
-from test_weights import ops_in_each_call, weights_of
 
 import callmodule
 from callmodule._ir import parsing
@@ -305,6 +304,7 @@ print(json.dumps([loading, model(np.ones((2, 4096), "f4"))[0, :3].tolist(), max(
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "cache_dir"), [(16, False), (33, None)])
 def test_large_weights_are_not_copied(count, cache_dir, tmp_path, cache):
     """Each matrix has 64 MiB. The file is sparse: matrix n has n + 1 in its second row, and zeros."""

@@ -8,24 +8,13 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import assert_close, exported, model_of, normal, refused
+from helpers import assert_close, exported, model_of, normal, ops_in_each_call, refused, weights_of
 
 import callmodule
-from callmodule import _ir as ir
-from callmodule._ir import parsing
 from callmodule._xla.client import Devices
 
 W, V = normal(64, 64) / 8, normal(64, 64, seed=1) / 8
 Q = np.random.default_rng(0).integers(-8, 8, (64, 64), np.int8)
-
-
-def ops_in_each_call(model):
-    with parsing.opened(model._runner.engine.prepared.module) as module:
-        return [op.name.removeprefix("stablehlo.") for op in ir.walk(module)]
-
-
-def weights_of(model):
-    return [(weight.shape, weight.dtype.name) for weight in model._runner.engine.weights.resident()]
 
 
 def dequantized():
