@@ -8,9 +8,7 @@ import numpy as np
 from callmodule import _ir as ir
 from callmodule._compiler.analysis.dependence import WHILE, condition_of, spread
 from callmodule._compiler.ops import padded
-from callmodule._compiler.ops.batch import (
-    Batch,
-)
+from callmodule._compiler.ops.batch import Batch
 from callmodule._compiler.ops.bucket import Bucket
 from callmodule._compiler.ops.record import Op
 from callmodule._compiler.ops.site import Axes, Link, Site, declared

@@ -2,11 +2,7 @@
 
 from callmodule import _ir as ir
 from callmodule._compiler.ops import padded
-from callmodule._compiler.ops.batch import (
-    Batch,
-    row_by_row,
-    same_op,
-)
+from callmodule._compiler.ops.batch import Batch, row_by_row, same_op
 from callmodule._compiler.ops.record import Op
 from callmodule._compiler.ops.site import WORKS_ALONG, Axes, Site
 from callmodule._core.sizes import constant

@@ -5,13 +5,7 @@ import re
 from callmodule import _ir as ir
 from callmodule._compiler.analysis import formulas
 from callmodule._compiler.ops import padded
-from callmodule._compiler.ops.batch import (
-    Batch,
-    refuse,
-    row_by_row,
-    same_op,
-    shifted,
-)
+from callmodule._compiler.ops.batch import Batch, refuse, row_by_row, same_op, shifted
 from callmodule._compiler.ops.bucket import Bucket
 from callmodule._compiler.ops.record import Op
 from callmodule._compiler.ops.site import WORKS_ALONG, Axes, Dims, Site, sizes_of

@@ -2,10 +2,7 @@
 
 from callmodule import _ir as ir
 from callmodule._compiler.ops import padded
-from callmodule._compiler.ops.batch import (
-    Batch,
-    shifted,
-)
+from callmodule._compiler.ops.batch import Batch, shifted
 from callmodule._compiler.ops.bucket import Bucket
 from callmodule._compiler.ops.record import Op
 from callmodule._compiler.ops.site import Axes, Site, sizes_of

@@ -7,14 +7,7 @@ import numpy as np
 
 from callmodule import _ir as ir
 from callmodule._compiler.ops import padded
-from callmodule._compiler.ops.batch import (
-    Batch,
-    along_dimension,
-    prefixed,
-    row_by_row,
-    same_op,
-    shifted,
-)
+from callmodule._compiler.ops.batch import Batch, along_dimension, prefixed, row_by_row, same_op, shifted
 from callmodule._compiler.ops.bucket import Bucket
 from callmodule._compiler.ops.record import Op
 from callmodule._compiler.ops.site import WORKS_ALONG, Axes, Site

@@ -6,11 +6,7 @@ import math
 from callmodule import _ir as ir
 from callmodule._compiler.analysis import formulas
 from callmodule._compiler.ops import padded
-from callmodule._compiler.ops.batch import (
-    naming_axes,
-    refuse,
-    same_op,
-)
+from callmodule._compiler.ops.batch import naming_axes, refuse, same_op
 from callmodule._compiler.ops.bucket import Bucket, index
 from callmodule._compiler.ops.record import Op
 from callmodule._compiler.ops.site import Axes, Dims, Link, Site

@@ -7,13 +7,7 @@ import numpy as np
 from callmodule import _ir as ir
 from callmodule._compiler.analysis import formulas
 from callmodule._compiler.ops import padded
-from callmodule._compiler.ops.batch import (
-    Batch,
-    along_dimension,
-    naming_axes,
-    prefixed,
-    shifted,
-)
+from callmodule._compiler.ops.batch import Batch, along_dimension, naming_axes, prefixed, shifted
 from callmodule._compiler.ops.bucket import Bucket, index
 from callmodule._compiler.ops.record import Op
 from callmodule._compiler.ops.site import Axes, Dims, Link, Site

@@ -8,10 +8,7 @@ import numpy as np
 from callmodule import _ir as ir
 from callmodule._compiler.analysis import formulas
 from callmodule._compiler.ops import padded, reducing
-from callmodule._compiler.ops.batch import (
-    Batch,
-    row_by_row,
-)
+from callmodule._compiler.ops.batch import Batch, row_by_row
 from callmodule._compiler.ops.bucket import Bucket
 from callmodule._compiler.ops.record import Op
 from callmodule._compiler.ops.site import Axes, Link, Site
