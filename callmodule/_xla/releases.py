@@ -30,6 +30,7 @@ _NO_SIMPLIFIER = Workaround(("algsimp",), rewrites=("flatten-products",))
 """Only for the CPU: the other compilers are not known to work without this pass, so they get rewrites."""
 _NO_TRIP_COUNTS = Workaround(("simplify-while-loops", "while-loop-trip-count-annotator"))
 _NO_FUSED_REDUCTIONS = Workaround(fuses_reductions=False)
+_GUARD_REDUCTIONS = Workaround(rewrites=("guard-reductions",))
 _CROP_FIRST = Workaround(rewrites=("crop-first",))
 
 _BUGS = (
@@ -56,7 +57,9 @@ _BUGS = (
     _Bug((0, 12, 2), Workaround(rewrites=("copy-shared-targets",))),
     # A long reduction counts its initial value once for each block, and applies its body to the blocks' results.
     # Disabling tree_reduction_rewriter cures that, but then every long sum is taken in order and loses its digits.
-    _Bug(None, Workaround(rewrites=("guard-reductions",))),
+    _Bug(None, _GUARD_REDUCTIONS),
+    # A reduction of one element leaves out its initial value.
+    _Bug(None, _GUARD_REDUCTIONS, _GUARD_REDUCTIONS),
     # A depthwise convolution in 64-bit floats spreads a NaN to the other channels.
     _Bug(None, Workaround(rewrites=("pair-channels",))),
 )

@@ -261,6 +261,7 @@ PRODUCTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_products_in_a_lower_precision(name, precision):

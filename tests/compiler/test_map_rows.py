@@ -181,6 +181,7 @@ for name, (function, *arrays) in IN_EVERY_WAY.items():
             CASES[f"{name} {positions}"] = (function, arrays, positions)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_each_row_is_computed_alone(name):
     check(*CASES[name])

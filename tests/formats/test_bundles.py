@@ -231,6 +231,7 @@ def test_code_for_another_processor_never_runs(bundle, monkeypatch):
         callmodule.load(bundle, **OFFLINE)(X)
 
 
+@pytest.mark.slow
 def test_one_file_serves_a_mixed_fleet(bundle):
     other = {"env": os.environ | {"XLA_FLAGS": "--xla_cpu_prefer_vector_width=128", "CALLMODULE_CACHE_DIR": "off"}}
     run = ("run", bundle, "--random", "--dim", "b=3,s=5")
@@ -287,6 +288,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("has_lease", [True, False])
 @pytest.mark.parametrize("place", ["bundle", "cache"])

@@ -75,6 +75,7 @@ def test_every_form_loads():
         assert callmodule.load(form)([3, 1, 4, 2]).tolist() == [1, 2, 3, 4]
 
 
+@pytest.mark.slow
 def test_xlas_own_dumps(tmp_path):
     flags = f"--xla_dump_to={tmp_path} --xla_dump_hlo_as_proto --xla_dump_hlo_snapshots"
     code = "import jax, numpy as np; jax.jit(lambda x, n: x.T * n)(np.float32([[1, 2]]), 3)"
@@ -134,6 +135,7 @@ def test_bitcasts_respect_layouts(operand, result, expected):
     np.testing.assert_array_equal(callmodule.load(text.encode())(X), expected, strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "function",
     [

@@ -27,6 +27,7 @@ def test_python_examples(page):
     exec(compile(code, page.name, "exec"), {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "console")], ids=lambda page: page.name)
 def test_console_examples(page):
     """Each line that a page shows under a command is in its output, apart from `...` and what follows that."""

@@ -14,6 +14,8 @@ from helpers import NEGATE, assert_close, cli, exported, merged, model_of, norma
 
 import callmodule
 from callmodule._runtime import arrays, compiling, refitting
+from callmodule._runtime.compiles import Later
+from callmodule._runtime.dispatch.merging import Merger
 from callmodule._xla.client import Aval
 
 W = normal(4, 4) / 2
@@ -154,6 +156,7 @@ def decode(w, cache, token):
     return cache, jnp.einsum("bt,btd->bd", jax.nn.softmax(jnp.einsum("bd,btd->bt", token, cache)), cache)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("donate", [[], ["arg1"]])
 def test_a_decode_loop_with_a_growing_cache_compiles_once_for_each_bucket(donate, monkeypatch):
     copies, refitted = [], arrays.refitted
@@ -249,6 +252,47 @@ def test_an_empty_input_leaves_the_other_sizes_padded():
     assert model.stats.compiles == 2
     with refused("for arguments"):
         model(normal(3, 5), normal(2, 0))
+
+
+SCALED_AT_FIRST = b"""func.func @main(%past: tensor<?x?xf32>, %x: tensor<?xf32>) -> tensor<?xf32> {
+  %b = stablehlo.get_dimension_size %x, dim = 0 : (tensor<?xf32>) -> tensor<i32>
+  %p = stablehlo.get_dimension_size %past, dim = 1 : (tensor<?x?xf32>) -> tensor<i32>
+  %zero = stablehlo.constant dense<0> : tensor<i32>
+  %one = stablehlo.constant dense<1> : tensor<i32>
+  %first = stablehlo.compare EQ, %p, %zero : (tensor<i32>, tensor<i32>) -> tensor<i1>
+  %n = stablehlo.select %first, %b, %one : tensor<i1>, tensor<i32>
+  %scale = stablehlo.convert %n : (tensor<i32>) -> tensor<f32>
+  %shape = stablehlo.reshape %b : (tensor<i32>) -> tensor<1xi32>
+  %wide = stablehlo.dynamic_broadcast_in_dim %scale, %shape, dims = [] : (tensor<f32>, tensor<1xi32>) -> tensor<?xf32>
+  %y = stablehlo.multiply %x, %wide : tensor<?xf32>
+  return %y : tensor<?xf32>
+}"""
+
+
+def test_rows_that_mix_only_beside_an_empty_input_are_then_masked_and_not_merged():
+    model = callmodule.load(SCALED_AT_FIRST, inputs={"past": "b, p", "x": "b"}, buckets="auto")
+    for past, rows in itertools.product((2, 0), (3, 4)):
+        assert_close(model(normal(rows, past), normal(rows)), normal(rows) * (1 if past else rows))
+    assert model.stats.compiles == 2
+    planner = model._runner.dispatcher.planner
+    plans = [planner.plan(planner.engine.request([normal(3, past), normal(3)])) for past in (2, 0)]
+    assert [Merger(planner, 64, False).group_of(plan) is None for plan in plans] == [False, True]
+
+
+def test_calls_with_an_empty_input_are_merged():
+    calls = [[normal(rows, 5), normal(rows, 0)] for rows in (1, 3)]
+    for (new, _), (joined, sums) in zip(calls, merged(callmodule.load(APPEND, buckets="auto"), calls), strict=True):
+        np.testing.assert_array_equal(joined, new)
+        assert_close(sums, new.sum(1))
+
+
+def test_a_warm_up_covers_smaller_calls_after_its_executable_is_evicted(monkeypatch):
+    monkeypatch.setattr(Later, "start", lambda *_: None)
+    model = model_of(jnp.mean, "s", buckets="auto", max_executables=1, cache_dir=False)
+    model.warmup(s=64)
+    model.warmup(s=2)
+    assert_close(model(normal(5)), normal(5).mean())
+    assert model.stats.compiles == 2
 
 
 def test_unnamed_sizes_that_must_be_equal_are_one_dimension_whose_rows_merge():

@@ -28,6 +28,7 @@ def check(function, calls, *shapes):
             assert_close(result, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_each_row_has_its_own_length_and_sees_no_other(name):
     arrays = [normal(1, 5, 4), np.full((1, 8, 4), np.nan, np.float32), normal(3, 6, 4), normal(2, 7, 4)]

@@ -41,6 +41,7 @@ def posted(server, body, missing=0):
     return opened(server, head + body)
 
 
+@pytest.mark.slow
 def test_calls_past_the_timeout_get_504_and_are_stopped(tmp_path):
     with serving(tmp_path, {"m": halving()}, "--timeout", 2) as server, ThreadPoolExecutor(2) as pool:
         before = server.workers()
@@ -52,6 +53,7 @@ def test_calls_past_the_timeout_get_504_and_are_stopped(tmp_path):
         assert server.metric("compiles_total", "m") == 0
 
 
+@pytest.mark.slow
 def test_calls_whose_clients_have_gone_are_stopped_or_never_run(tmp_path):
     with serving(tmp_path, {"m": halving()}) as server:
         # They fill every thread, so the last one has to queue.
@@ -68,6 +70,7 @@ def test_calls_whose_clients_have_gone_are_stopped_or_never_run(tmp_path):
         assert server.metric("calls_total", "m", device="cpu") == 1
 
 
+@pytest.mark.slow
 def test_other_requests_pass_endless_ones_and_outlive_a_killed_worker(tmp_path):
     with serving(tmp_path, {"m": halving()}) as server, ThreadPoolExecutor(3) as pool:
         endless = [pool.submit(server.infer, "m", ENDLESS) for _ in range(2)]
@@ -139,6 +142,7 @@ def spelled(shape, data):
     return b'{"inputs": [{"name": "arg0", "datatype": "FP32", "shape": %a, "data": [%b]}]}' % (shape, data)
 
 
+@pytest.mark.slow
 def test_bodies_take_a_small_multiple_of_their_size(server):
     many = b"[0]," * 15_000_000 + b"[0]"
     bombs = [spelled([1, 1], many), spelled([2, 15_000_001], many), b'{"inputs": [%b]}' % many]
@@ -157,6 +161,7 @@ def test_bodies_take_a_small_multiple_of_their_size(server):
     assert answered > 20 and server.peak_memory() < 450e6
 
 
+@pytest.mark.slow
 def test_silent_connections_are_closed_and_stalled_bodies_take_no_place(server):
     idle = [opened(server), opened(server, b"GET /v2 HTTP/1.1\r\nHo")]
     stalled = [posted(server, request([[1]]), missing=1) for _ in range(20)]
@@ -190,6 +195,7 @@ def test_no_compiles_still_serves_what_the_disk_has(tmp_path):
         assert [server.metric(name, "m") for name in ("compiles_total", "cache_hits_total")] == [0, 1]
 
 
+@pytest.mark.slow
 def test_sigterm_does_not_wait_for_an_idle_stream_and_leaves_no_traceback(tmp_path):
     answers = queue.Queue()
     with (

@@ -173,6 +173,7 @@ def test_lengths_are_padded_and_merged(tmp_path):
         assert server.metric("batch_requests_sum", "m") > server.metric("batch_requests_count", "m")
 
 
+@pytest.mark.slow
 def test_a_loop_that_never_ends_does_not_hold_up_those_it_was_merged_with(tmp_path):
     model = exported(lambda x: jax.lax.while_loop(lambda y: y.sum() != 0, lambda y: y - 1, x) + x, "b, 1")
     with serving(tmp_path, {"m": model}, "--warmup", "b=2", "--timeout", 5) as server, ThreadPoolExecutor(4) as pool:
@@ -193,6 +194,7 @@ def test_a_vouch_in_stored_settings_is_reported_and_not_used(tmp_path):
         server.logged("A vouch for padding is gone")
 
 
+@pytest.mark.slow
 def test_token_queue_and_sigterm(tmp_path):
     (tmp_path / "token").write_bytes(b"\xef\xbb\xbfsecret\r\n")
     model = exported(lambda x: jax.lax.fori_loop(0, 200_000_000, lambda _, y: jnp.cos(y), x), "1")

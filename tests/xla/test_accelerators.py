@@ -95,6 +95,7 @@ def with_a_broken_plugin(tmp_path):
     return environment
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(bool(plugins.modules("cuda")), reason="a real plugin would start")
 @pytest.mark.parametrize(("has_card", "cause"), [(False, "no NVIDIA GPU"), (True, "cuDNN is too old")])
 def test_a_gpu_that_cannot_be_used_is_one_line(has_card, cause, with_a_broken_plugin):

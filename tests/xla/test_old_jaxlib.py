@@ -120,7 +120,10 @@ def long_reductions():
 
 
 def initial_values():
-    for x in (whole(3, 100), whole(3, 5000), whole(3, 100, dtype=np.int32)):
+    single = np.float32([[-5], [7]])
+    yield lambda x: lax.reduce(x, np.float32(1), lax.max, [1]), [single], [1, 7]
+    yield lambda x: lax.reduce((x, -x), (ZERO + 2, ZERO), lambda a, b: (a[0] * b[1], a[1]), [1])[0], [single], [10, -14]
+    for x in (whole(3, 1), whole(3, 100), whole(3, 5000), whole(3, 100, dtype=np.int32)):
         ten = x.dtype.type(10)
         yield lambda x, start: lax.reduce(x, start, lax.add, [1]), [x, ten], x.sum(1) + 10
         yield lambda x, ten=ten: lax.reduce(x, ten, lax.mul, [1]), [np.ones_like(x)], [10] * 3

@@ -33,16 +33,17 @@ class Dispatcher:
         self._works = Recent[Request, int]()
 
     def route(self, plan: Plan) -> Request:
-        """The tightest request in memory that can run the call, or the bundle's once that is worth loading."""
+        """The tightest request in memory that runs the call, or a bundle's or a warm-up's if it pays to load."""
         key = plan.exact, self.engine.memory.changes
         if (found := self._tightest.get(key)) is None:
             loaded = self._tightest_of((request for request, _ in self.engine.memory.items()), plan)
-            tighter = [each for each in self.engine.store.shipped if not loaded or _elements(each) < _elements(loaded)]
+            stored = [*self.engine.store.shipped, *self.engine.store.warmed]
+            tighter = [each for each in stored if not loaded or _elements(each) < _elements(loaded)]
             found = self._tightest[key] = loaded, self._tightest_of(tighter, plan)
-        loaded, shipped = found
+        loaded, unloaded = found
         executable = self.engine.memory.peek(loaded)
-        if shipped is not None and (executable is None or self._pays_to_load(shipped, executable)):
-            return shipped
+        if unloaded is not None and (executable is None or self._pays_to_load(unloaded, executable)):
+            return unloaded
         return plan.padded if executable is None else executable.request
 
     def failed(self, request: Request, error: CallModuleError) -> None:
@@ -81,7 +82,7 @@ class Dispatcher:
         return next((each for each in ordered if each == plan.padded or self.planner.can_run(each, plan)), None)
 
     def _pays_to_load(self, request: Request, instead: Executable) -> bool:
-        """Whether the calls up to this one waste more on a looser executable than loading the bundle's takes."""
+        """Whether the calls up to this one waste more on a looser executable than loading this one takes."""
         paces = [seconds / self._work(each.request) for each, seconds in list(self.fastest.items())]
         wasted = min(paces, default=math.inf) * (self._work(instead.request) - self._work(request))
         self._wasted[request] = total = self._wasted.get(request, 0) + wasted

@@ -17,6 +17,7 @@ from callmodule._core.dtypes import Array
 from callmodule._core.log import log
 from callmodule._core.program import Request
 from callmodule._core.signature import Shape
+from callmodule._core.sizes import Size
 from callmodule._runtime.dispatch import padding
 from callmodule._runtime.dispatch.padding import Call, trimmed, true_sizes, window
 from callmodule._runtime.dispatch.planning import Plan, Planner, automatic_bucket
@@ -55,10 +56,7 @@ class Merger:
         """The one whose rows are merged. Empty if calls are stacked whole."""
         self._batch = self.variable or next(map(str, everywhere), "")
         self._input_axes = [shape.index(self.variable) if self.variable else None for shape in shapes]
-        self._output_axes = [
-            next((axis for axis, size in enumerate(shape) if self.variable in size.variables), None)
-            for shape in masking.results or [()] * len(self._engine.signature.outputs)
-        ]
+        self._output_axes = list(map(self._axis_in, masking.results or [()] * len(self._engine.signature.outputs)))
         self._can_stack = len(self._engine.devices.all) == 1 and not (
             has_bound_inputs or self._engine.prepared.has_bounds
         )
@@ -70,12 +68,23 @@ class Merger:
         bucket = plan.fine if self._engine.memory.peek(plan.fine) else plan.padded
         if not self.variable:
             return Group(bucket, None) if self._can_stack else None
-        if not plan.sizes.get(self.variable):
+        if not plan.sizes.get(self.variable) or (0 in plan.sizes.values() and not self._has_the_usual_rows(plan)):
             return None
         lengths = tuple((name, plan.sizes[name]) for name in bucket.masked if name != self.variable)
         is_stacked = lengths and self._can_stack and self._planner.results_for({**plan.sizes, self.variable: 1})
         row = self._planner.resized(bucket, self._planner.sizes_of(bucket) | {self.variable: 1})
         return Group(row, None if is_stacked else lengths)
+
+    def _has_the_usual_rows(self, plan: Plan) -> bool:
+        """For a call with an empty input, which has an analysis of its own."""
+        masking = self._planner.masking_for(plan.sizes)
+        results = zip(masking.results or (), self._output_axes, plan.results, strict=True)
+        return self.variable not in masking.mixing and all(
+            0 in shape or self._axis_in(sizes) == axis for sizes, axis, shape in results
+        )
+
+    def _axis_in(self, shape: Sequence[Size]) -> int | None:
+        return next((axis for axis, size in enumerate(shape) if self.variable in size.variables), None)
 
     def rows_of(self, plan: Plan) -> int:
         return plan.sizes.get(self.variable, 1)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from callmodule._core import dims, signature
-from callmodule._core.program import Request
+from callmodule._core.program import Masking, Request
 from callmodule._core.signature import Shape, dimension_of
 from callmodule._core.sizes import none_broken
 from callmodule._runtime.dispatch.choosing import BucketSizes
@@ -51,8 +51,6 @@ class Planner:
         self.padded = [name for name in free if dimension_of(name) in buckets]
         """The variables that are padded."""
         self.buckets = {dimension_of(name): buckets[dimension_of(name)] for name in self.padded}
-        # Independent rows need no mask, unless a kernel could fail on their padding.
-        self._need_masks = {name for name in self.padded if name in self.masking.mixing or self.masking.has_kernels}
         self.plans = Recent[Request, Plan]()
         self._failed: set[Request] = set()
 
@@ -86,11 +84,20 @@ class Planner:
         except ArgumentError:
             return {}
 
+    def masking_for(self, sizes: Mapping[str, int]) -> Masking:
+        """A module may do something else where an input is empty."""
+        return self.engine.masking(tuple(sorted(name for name, size in sizes.items() if not size)))
+
+    def _need_masks(self, sizes: Mapping[str, int]) -> set[str]:
+        """Independent rows need no mask, unless a kernel could fail on their padding."""
+        masking = self.masking_for(sizes)
+        return {name for name in self.padded if name in masking.mixing or masking.has_kernels}
+
     def results_for(self, sizes: Mapping[str, int]) -> tuple[Shape, ...] | None:
         """The shapes of the results. None unless the shape analysis shows that the module is valid for these sizes."""
         if self.masking.results is None or len(sizes) < len(signature.variables(self._specs)):
             return None
-        masking = self.engine.masking(_empty(sizes))
+        masking = self.masking_for(sizes)
         with contextlib.suppress(ArithmeticError):
             if masking.results is not None and all(condition.holds(sizes) for condition in masking.conditions):
                 return tuple(tuple(size.evaluate(sizes) for size in shape) for shape in masking.results)
@@ -115,7 +122,7 @@ class Planner:
         # The module takes the padding of a variable with no mask for real rows.
         unmasked = {name: sizes[name] for name in grown if name not in request.masked}
         return not unmasked or (
-            self._need_masks.isdisjoint(unmasked) and self.results_for({**true, **unmasked}) is not None
+            self._need_masks(true).isdisjoint(unmasked) and self.results_for({**true, **unmasked}) is not None
         )
 
     def bucket(self, name: str, sizes: Mapping[str, int], is_fine: bool = False) -> int:
@@ -130,7 +137,7 @@ class Planner:
             # Where a constraint forbids the round size, the largest one below it serves as well.
             options = range(true + -true % step, true, -1)
         # Constraints hold for the true sizes of masked variables, so their buckets need not suit each other.
-        others = {} if self._need_masks else sizes
+        others = {} if self._need_masks(sizes) else sizes
         return next((size for size in options if self.allows({**others, name: size})), true)
 
     def warmup_sizes(self) -> dict[str, Iterable[int]]:
@@ -162,18 +169,14 @@ class Planner:
         return self.engine.result_shapes(exact)
 
     def _bucket_for(self, plan: Plan, is_fine: bool) -> Request:
-        chosen, obstacles = dict(plan.sizes), self.engine.masking(_empty(plan.sizes)).obstacles
+        chosen, obstacles = dict(plan.sizes), self.masking_for(plan.sizes).obstacles
         names = tuple(name for name in self.padded if chosen[name] and name not in obstacles)
         for name in names:
             chosen[name] = self.bucket(name, chosen, is_fine)
         with contextlib.suppress(ArgumentError):
             padded = self.resized(plan.exact, chosen)._replace(
-                masked=() if self._need_masks.isdisjoint(names) else names
+                masked=() if self._need_masks(plan.sizes).isdisjoint(names) else names
             )
             if not self.has_failed(padded) and self.can_run(padded, plan):
                 return padded
         return plan.exact
-
-
-def _empty(sizes: Mapping[str, int]) -> tuple[str, ...]:
-    return tuple(sorted(name for name, size in sizes.items() if not size))

@@ -9,17 +9,23 @@ _IDEMPOTENT = ("and", "maximum", "minimum", "or")
 
 
 class GuardReductions(Pass):
-    """Makes a reduction over a long axis count its initial value once, and apply its body to each element once.
+    """Makes a reduction count its initial value once, and apply its body to each element once.
 
     XLA's CPU compiler starts every block from the initial value, and then reduces the blocks' results. So a sum or a
     product starts from its identity, and gets its initial value afterwards. Any other body that may not give the same
     in blocks gets a second operand, since XLA reduces several operands in order.
+
+    XLA leaves the initial value out where only one element is reduced, so the body is applied to that directly.
     """
 
     def run(self, module: ir.Module) -> None:
         for op in ir.walk(module, "stablehlo.reduce"):
             shape, name = op.operands[0].type.shape, ir.reducer_name(op)
-            if len(op.results) > 1 or all(0 <= shape[axis] <= _BLOCK for axis in ir.integers(op, "dimensions")):
+            lengths = [shape[axis] for axis in ir.integers(op, "dimensions")]
+            if set(lengths) <= {1} and all(value.type.has_static_shape for value in op.operands):
+                with ir.before(op):
+                    ir.replace(op, _applied_once(op, name))
+            elif len(op.results) > 1 or all(0 <= length <= _BLOCK for length in lengths):
                 ir.decline(op, "XLA does not reduce it in blocks")
             elif name in _IDEMPOTENT or (name in _IDENTITIES and ir.is_number(op.operands[1], _IDENTITIES[name])):
                 ir.decline(op, "it gives the same in blocks")
@@ -27,6 +33,24 @@ class GuardReductions(Pass):
                 with ir.before(op):
                     is_split = name in _IDENTITIES and op.result.type.has_static_shape
                     ir.replace(op, [_from_identity(op, name) if is_split else _in_order(op)])
+
+
+def _applied_once(op: ir.Op, name: str) -> list[ir.Value]:
+    count, shape, types = len(op.results), op.results[0].type.shape, list(ir.body(op).arguments.types)
+    operands = list(op.operands)
+    arrays = [ops.broadcast(each, [], shape) for each in operands[count:]]
+    arrays += [ops.reshape(each, shape) for each in operands[:count]]
+    arrays = [ops.convert(array, ir.dtype_of(type_)) for array, type_ in zip(arrays, types, strict=True)]
+    if name in (*_IDENTITIES, *_IDEMPOTENT):
+        return [ops.apply(name, *arrays)]
+    maps = [
+        ir.create("stablehlo.map", arrays, [type_], {"dimensions": ir.axes(range(len(shape)))}, regions=1)
+        for type_ in op.results.types
+    ]
+    for index, each in enumerate(maps):
+        with ir.region(each, types) as arguments:
+            ir.give(ir.copy_body(ir.body(op), arguments)[index])
+    return [each.result for each in maps]
 
 
 def _from_identity(op: ir.Op, name: str) -> ir.Value:
