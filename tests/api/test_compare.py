@@ -204,6 +204,7 @@ def test_check(tmp_path):
     assert cli("check", tmp_path / "bad_close.mlir", "--tolerance", 1e-4).stdout == "1 passed, 0 failed\n"
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:the precision")
 @pytest.mark.parametrize(("precision", "second"), [("bfloat16", []), ("int8", []), ("int8", ["a"])])
 def test_the_command_at_a_lower_precision(tmp_path, precision, second):

@@ -178,6 +178,7 @@ def test_a_name_stands_for_a_subtree():
         model.on_device(donate=["param"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"precision": "int8"}, {"strict_numerics": True}, {"buckets": "auto"}], ids=str
 )

@@ -20,6 +20,7 @@ def planted(condition, *shapes, **options):
     return exported(lambda x: jnp.where(condition(*map(jnp.asarray, x.shape)), x + 1, -x), *shapes, **options)
 
 
+@pytest.mark.slow
 def test_the_shapes_that_are_tried():
     tried = check_export(exported(lambda x: -x, "b, s", constraints=["b <= 40", "s >= 2"]), np.negative)
     pairs = [(sizes["b"], sizes["s"]) for sizes in tried]
@@ -92,6 +93,7 @@ def test_trees_ranges_and_a_reference_in_wider_types():
         check_export(data)
 
 
+@pytest.mark.slow
 def test_recording_from_the_command_line(pytester):
     pytester.makepyfile(test_model="def test_it(check_export):\n    check_export('model')")
     (pytester.path / "model").write_bytes(NEGATE)

@@ -111,6 +111,7 @@ def check_layer(name, tolerance):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("pretend_cuda")
 @pytest.mark.parametrize("name", LAYERS)
 def test_weights_in_a_gpus_layouts(name):
