@@ -10,6 +10,7 @@ import json
 import os
 import queue
 import signal
+import threading
 
 import grpc
 import numpy as np
@@ -148,13 +149,22 @@ def test_steps_keep_their_order_between_a_new_connection_and_an_old_one(server, 
 
 def test_a_step_does_not_overtake_those_that_wait_in_a_stream(server):
     id_ = started(server)
-    with sender(server, "stream") as send:
-        with frozen_worker(server) as until_in_flight:
-            steps = [send(id_, digit) for digit in (2, 3, 4)]
-            until_in_flight(1)
-            last = post(server, *body(id_, 5))
-            until_in_flight(2)
-        assert [*(each() for each in steps), answer(last)] == [12, 123, 1234, 12345]
+    all_sent = threading.Event()
+
+    def messages():
+        yield from (message(id_, digit) for digit in (2, 3, 4))
+        all_sent.set()
+
+    with frozen_worker(server) as until_in_flight:
+        responses = server.stub.ModelStreamInfer(messages())
+        assert all_sent.wait(60)
+        until_in_flight(1)
+        # A message counts once the server has read it. It reads at least one during each call that follows them.
+        for _ in range(10):
+            server.stub.ServerLive(service_pb2.ServerLiveRequest())
+        last = post(server, *body(id_, 5))
+        until_in_flight(2)
+    assert [*(digits_of(each.infer_response) for each in responses), answer(last)] == [12, 123, 1234, 12345]
 
 
 @every_route

@@ -15,6 +15,7 @@ from weighted_layers import LAYERS, layer_and_input
 import callmodule
 from callmodule._api import loading
 from callmodule._compiler import pipeline
+from callmodule._runtime.compiles import Limit
 from callmodule._runtime.dispatch import ahead
 from callmodule.testing import ExportFailure, check_export
 
@@ -27,7 +28,7 @@ pytestmark = [pytest.mark.cuda_plugin, pytest.mark.skipif(not H100.exists(), rea
 def compiled(data, target=H100, most=None):
     """For the largest of the shapes."""
     runner, requests = ahead.plan(loading.for_gpu_target(data, target, {}, None, None), {}, most or {})
-    return requests[-1], runner.engine._compiled(requests[-1], pack=False)
+    return requests[-1], runner.engine._compiled(requests[-1], pack=False, limit=Limit())
 
 
 def compile_command(data, folder, *flags, **options):
