@@ -19,6 +19,9 @@ CONTROL_FLOW = (*BRANCHES, "stablehlo.while")
 INDEX_PROMISES = ("indices_are_sorted", "unique_indices")
 """Attributes of a gather or a scatter. Padding in its indices keeps none of them."""
 MANUAL = "sdy.manual_computation"
+PRODUCTS = ("convolution", "dot", "dot_general", "dynamic_conv")
+IDENTITIES = {"add": 0, "multiply": 1, "xor": 0}
+"""Of the reducers whose result changes each time that they count any other initial value."""
 ELEMENTWISE = {
     *("abs", "add", "and", "atan2", "cbrt", "ceil", "clamp", "compare", "complex", "convert", "cosine", "divide"),
     *("count_leading_zeros", "exponential", "exponential_minus_one", "floor", "imag", "is_finite", "log", "logistic"),

@@ -16,7 +16,6 @@ _NEVER_ROUND |= {"round_nearest_afz", "round_nearest_even", "select", "sign"}
 _TO_WHOLE = ("ceil", "floor", "remainder", "round_nearest_afz", "round_nearest_even")
 _COPIES = ("broadcast_in_dim", "dynamic_broadcast_in_dim", "dynamic_reshape", "reshape")
 _REDUCTIONS = ("reduce", "reduce_window", "dynamic_reduce_window")
-_PRODUCTS = ("convolution", "dot", "dot_general", "dynamic_conv")
 _BARRIER = "optimization_barrier"
 Axes: TypeAlias = frozenset[tuple[ir.Value, int]]
 
@@ -125,9 +124,9 @@ def _step(op: ir.Op) -> tuple[Sequence[ir.Value], Origin | None]:
         return (), None
     operands = list(op.operands)
     # A product with a weight is a layer of the model, whose sums may be in any order.
-    if name in _PRODUCTS and any((ir.element_count(value.type) or 0) >= WEIGHT_ELEMENTS for value in operands):
+    if name in ir.PRODUCTS and any((ir.element_count(value.type) or 0) >= WEIGHT_ELEMENTS for value in operands):
         return (), None
-    if name in _REDUCTIONS + _PRODUCTS:
+    if name in _REDUCTIONS + ir.PRODUCTS:
         axes = _dynamic_axes(operands)
         return operands, Origin(axes, is_folded=not axes)
     return operands, Origin()
@@ -147,11 +146,13 @@ def _is_made_whole(value: ir.Value, origin: Origin) -> bool:
 def is_sum(op: ir.Op) -> bool:
     """Whether the op combines several floats, in an order that depends on the shapes."""
     name = ir.operation_name(op)
-    if name not in _REDUCTIONS + _PRODUCTS or not all(map(ir.is_inexact, op.results.types)):
+    if name not in _REDUCTIONS + ir.PRODUCTS or not all(map(ir.is_inexact, op.results.types)):
         return False
     if name == "dot_general":
         return any(op.operands[0].type.shape[axis] != 1 for axis in ir.dot_numbers(op).lhs_contracting_dimensions)
-    return name in _PRODUCTS or ir.reducer_name(op if len(op.regions) else ir.callee(op)) not in ("maximum", "minimum")
+    if name in ir.PRODUCTS:
+        return True
+    return ir.reducer_name(op if len(op.regions) else ir.callee(op)) not in ("maximum", "minimum")
 
 
 def _is_loose(op: ir.Op) -> bool:

@@ -15,7 +15,6 @@ from callmodule._core.sizes import Size, constant
 from callmodule._ir import array_ops as ops
 from callmodule._ir.sized import INDEX
 
-_IDENTITIES = {"add": 0, "multiply": 1, "xor": 0}
 _LOG_ADD_EXP = (
     "select(NE(subtract(x,y),subtract(x,y)),add(x,y),"
     "add(maximum(x,y),log_plus_one(exponential(negate(abs(subtract(x,y)))))))"
@@ -40,13 +39,13 @@ def _is_log_sum(op: ir.Op) -> bool:
 
 def is_plain(op: ir.Op) -> bool:
     """Whether a reduction's initial value can stand in for its padding, once `require_identity` has passed."""
-    return _name(op) in (*_IDENTITIES, "and", "maximum", "minimum", "or") or _is_log_sum(op)
+    return _name(op) in (*ir.IDENTITIES, "and", "maximum", "minimum", "or") or _is_log_sum(op)
 
 
 def require_identity(site: Site, *sizes: Size) -> None:
     """How often XLA adds in the initial value depends on the shape, so a sum is masked only if it starts from 0."""
     op = site.op
-    if (identity := _IDENTITIES.get(_name(op))) is None:
+    if (identity := ir.IDENTITIES.get(_name(op))) is None:
         return
     start = op.operands[1]
     while (copy := ir.producer_named(start, "broadcast_in_dim", "convert", "reshape")) is not None:

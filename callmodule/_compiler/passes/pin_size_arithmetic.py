@@ -6,21 +6,8 @@ from callmodule._compiler.passes import Pass
 from callmodule._ir import array_ops as ops
 
 _ELEMENTARY = {
-    *(
-        "acos",
-        "acosh",
-        "asin",
-        "asinh",
-        "atan",
-        "atan2",
-        "atanh",
-        "cbrt",
-        "cosh",
-        "cosine",
-        "digamma",
-        "erf",
-        "erf_inv",
-    ),
+    *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh"),
+    *("cbrt", "cosh", "cosine", "digamma", "erf", "erf_inv"),
     *("erfc", "exponential", "exponential_minus_one", "lgamma", "log", "log_plus_one", "logistic", "power", "rsqrt"),
     *("sine", "sinh", "tan", "tanh"),
 }

@@ -17,7 +17,6 @@ _LEFT_TO_XLA = {
     *("get_dimension_size", "if", "optimization_barrier", "pad", "return", "reverse", "set_dimension_size"),
     *("sort", "transpose", "tuple", "while"),
 }
-_IDENTITIES = {"add": 0, "multiply": 1, "xor": 0}
 
 
 class HidePadding(Pass):
@@ -200,9 +199,9 @@ def _scatter(op: ir.Op) -> None:
 def _reduce(op: ir.Op) -> None:
     """XLA fills the padding with the initial value, which a sum would count each time."""
     name, start = ir.reducer_name(op), op.operands[-1]
-    if name not in _IDENTITIES or ir.is_number(start, _IDENTITIES[name]):
+    if name not in ir.IDENTITIES or ir.is_number(start, ir.IDENTITIES[name]):
         return
-    total = ir.rebuild(op, [op.operands[0], ir.scalar(_IDENTITIES[name], ir.dtype_of(start.type))], op.results.types)
+    total = ir.rebuild(op, [op.operands[0], ir.scalar(ir.IDENTITIES[name], ir.dtype_of(start.type))], op.results.types)
     sizes, value = sized.sizes_of(total.result), with_padding(total.result)
     start = ops.broadcast_to(ops.convert(start, ir.dtype_of(value.type)), value.type.shape)
     _finish(op, [ops.apply(name, value, start)], sizes)

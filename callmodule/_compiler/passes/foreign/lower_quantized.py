@@ -11,7 +11,6 @@ from callmodule._core.dtypes import DType
 from callmodule._ir import array_ops as ops
 
 _I8, _I32 = np.dtype(np.int8), np.dtype(np.int32)
-_PRODUCTS = ("convolution", "dot", "dot_general", "dynamic_conv")
 _COMBINING = ("all_reduce", "reduce", "reduce_scatter", "reduce_window", "scatter", "select_and_scatter")
 # They hand the stored integers on, and never look at what those stand for.
 _CARRYING = (
@@ -76,7 +75,7 @@ def _lower(site: _Site) -> None:
         raise ir.ModuleError(f"{op.name} needs to know the rank of its quantized values", op.location)
     elif name in _COMBINING:
         _in_types_of_region(site)
-    elif not (name in _PRODUCTS and _in_integers(site)):
+    elif not (name in ir.PRODUCTS and _in_integers(site)):
         _in_floats(site)
 
 

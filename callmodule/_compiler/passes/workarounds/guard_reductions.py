@@ -4,7 +4,6 @@ from callmodule._ir import array_ops as ops
 
 _BLOCK = 32
 """XLA's CPU compiler reduces a longer axis in blocks of this size."""
-_IDENTITIES = {"add": 0, "multiply": 1, "xor": 0}
 _IDEMPOTENT = ("and", "maximum", "minimum", "or")
 
 
@@ -27,11 +26,11 @@ class GuardReductions(Pass):
                     ir.replace(op, _applied_once(op, name))
             elif len(op.results) > 1 or all(0 <= length <= _BLOCK for length in lengths):
                 ir.decline(op, "XLA does not reduce it in blocks")
-            elif name in _IDEMPOTENT or (name in _IDENTITIES and ir.is_number(op.operands[1], _IDENTITIES[name])):
+            elif name in _IDEMPOTENT or (name in ir.IDENTITIES and ir.is_number(op.operands[1], ir.IDENTITIES[name])):
                 ir.decline(op, "it gives the same in blocks")
             else:
                 with ir.before(op):
-                    is_split = name in _IDENTITIES and op.result.type.has_static_shape
+                    is_split = name in ir.IDENTITIES and op.result.type.has_static_shape
                     ir.replace(op, [_from_identity(op, name) if is_split else _in_order(op)])
 
 
@@ -41,7 +40,7 @@ def _applied_once(op: ir.Op, name: str) -> list[ir.Value]:
     arrays = [ops.broadcast(each, [], shape) for each in operands[count:]]
     arrays += [ops.reshape(each, shape) for each in operands[:count]]
     arrays = [ops.convert(array, ir.dtype_of(type_)) for array, type_ in zip(arrays, types, strict=True)]
-    if name in (*_IDENTITIES, *_IDEMPOTENT):
+    if name in (*ir.IDENTITIES, *_IDEMPOTENT):
         return [ops.apply(name, *arrays)]
     maps = [
         ir.create("stablehlo.map", arrays, [type_], {"dimensions": ir.axes(range(len(shape)))}, regions=1)
@@ -55,7 +54,7 @@ def _applied_once(op: ir.Op, name: str) -> list[ir.Value]:
 
 def _from_identity(op: ir.Op, name: str) -> ir.Value:
     array, initial = op.operands
-    identity = ir.scalar(_IDENTITIES[name], ir.dtype_of(initial.type))
+    identity = ir.scalar(ir.IDENTITIES[name], ir.dtype_of(initial.type))
     reduced = ir.rebuild(op, [array, identity], [op.result.type]).result
     return ops.apply(name, ops.spread(initial, reduced), reduced)
 
