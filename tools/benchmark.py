@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
-"""Measure callmodule beside JAX, and beside TensorFlow's op and ONNX Runtime where they are installed.
+"""Measure callmodule beside ONNX Runtime and JAX, and beside OpenVINO where it is installed.
 
 It needs Linux and the extra [bench]. Outputs must agree before a time is reported. docs/performance.md has the method.
+Install OpenVINO with `pip install --no-deps openvino`, which leaves out its telemetry.
 """
 
 import argparse
@@ -13,32 +14,23 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from bench import calls, models, report, serving, shipping, soak, stream, sweep
+from bench import calls, models, report, serving, shipping, soak, stream, sweep, zoo
 
 import callmodule
 
-PARTS = (
-    *models.MODELS,
-    *models.TORCH_MODELS,
-    "precision",
-    "stream",
-    "sweep",
-    "bundle",
-    "bound",
-    "compare",
-    "serve",
-    "soak",
-)
+CALL_PARTS = ("minilm", "tiny", "distilgpt2")
+PARTS = ("zoo", *CALL_PARTS, "precision", "stream", "sweep", "bundle", "bound", "compare", "serve", "soak")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(PARTS)} (default: all)")
+    names = f"any of: {', '.join(PARTS)} (default: all), or networks of the zoo: {', '.join(zoo.NETWORKS)}"
+    parser.add_argument("parts", nargs="*", help=names)
     parser.add_argument("--rounds", type=int, default=7, help="fresh processes for each runtime (default: 7)")
     parser.add_argument("--work", type=Path, default=Path("build/benchmark"), help="for models, results and the chart")
-    parser.add_argument("--torch-python", default=sys.executable, help="a Python that can run bench/torch_models.py")
+    parser.add_argument("--torch-python", default=sys.executable, help="a Python that can run bench/torch_*.py")
     arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - set(PARTS):
+    if unknown := set(arguments.parts) - {*PARTS, *zoo.NETWORKS}:
         parser.error(f"unknown parts: {', '.join(unknown)}")
     work, rounds, results = arguments.work.resolve(), arguments.rounds, {}
     work.mkdir(parents=True, exist_ok=True)
@@ -46,8 +38,14 @@ def main():
     for folder in (sysconfig.get_path("purelib"), Path(callmodule.__file__).parent):
         compileall.compile_dir(folder, quiet=2)
     print(f"Python {platform.python_version()}, jaxlib {importlib.metadata.version('jaxlib')}, {rounds} rounds\n")
-    for part in arguments.parts or PARTS:
-        if part in (*models.MODELS, *models.TORCH_MODELS):
+    parts = arguments.parts or PARTS
+    networks = [name for name in zoo.NETWORKS if name in parts or "zoo" in parts]
+    # The networks that are named share one table.
+    for part in dict.fromkeys("zoo" if part in networks else part for part in parts):
+        if part == "zoo":
+            results[part] = {n: zoo.measure(zoo.stem_of(n, work, arguments.torch_python), rounds) for n in networks}
+            print(report.zoo(results[part]), flush=True)
+        elif part in CALL_PARTS:
             results[part] = calls.measure(models.folder_of(part, work, arguments.torch_python), rounds)
             print(report.calls(part, results[part]), flush=True)
             report.chart(part, results[part], work / f"{part}.png")

@@ -24,15 +24,6 @@ ROWS = {
 LEAST_COSINES = {"callmodule": 0.99999, "callmodule_bfloat16": 0.9999, "callmodule_int8": 0.99, "onnxruntime_int8": 0.9}
 
 
-def peers(name, folder):
-    found = []
-    if name in ("minilm", "tiny") and importlib.util.find_spec("tensorflow"):
-        found.append("tensorflow")
-    if (folder / "model.onnx").exists() and importlib.util.find_spec("onnxruntime"):
-        found.append("onnxruntime")
-    return found
-
-
 def _start(runtime, folder, cache, extent):
     """One process's figures and outputs."""
     results = folder / "results.npz"
@@ -57,27 +48,21 @@ def _run(runtime, folder, cache, extent, expected):
 
 def measure(folder, rounds):
     """{row: {runtime: a figure for each round}}, in seconds and bytes."""
-    work, others = folder.parent, peers(folder.name, folder)
+    work, has_onnx = folder.parent, (folder / "model.onnx").exists() and importlib.util.find_spec("onnxruntime")
+    # The closest peer runs next to callmodule, before the machine's speed has drifted.
+    runtimes = [*["onnxruntime"] * bool(has_onnx), "callmodule", "jax"]
     # PyTorch's own outputs, where the model came from there.
     expected = dict(enumerate(map(np.load, sorted(folder.glob("expected*.npy")))))
     table = {row: collections.defaultdict(list) for row in ROWS}
-
-    def run(runtime, cache):
-        for row, value in _run(runtime, folder, cache, "full", expected).items():
-            table[row][runtime].append(value)
-
     with tempfile.TemporaryDirectory(dir=work) as jax_cache:
         _run("jax_cached", folder, jax_cache, "start", expected)
         for turn in range(rounds):
             with tempfile.TemporaryDirectory(dir=work) as cache:
-                # The closest peer runs next to callmodule, before the machine's speed has drifted.
-                for runtime in [*{"onnxruntime"}.intersection(others), "callmodule", "jax"][:: -1 if turn % 2 else 1]:
-                    run(runtime, cache)
+                for runtime in runtimes[:: -1 if turn % 2 else 1]:
+                    for row, value in _run(runtime, folder, cache, "full", expected).items():
+                        table[row][runtime].append(value)
                 for runtime, used in (("callmodule", cache), ("jax_cached", jax_cache)):
                     table["restart"][runtime].append(_run(runtime, folder, used, "start", expected)["cold"])
-                # TensorFlow takes as long as all the others together, and is far from any of them.
-                if "tensorflow" in others and turn % 3 == 0:
-                    run("tensorflow", cache)
     # A peer restarts with its cache or without one, whichever is faster.
     restart = table["restart"] = table["cold"] | table["restart"]
     restart["jax"] = min(restart["jax"], restart.pop("jax_cached"), key=statistics.median)

@@ -1,11 +1,12 @@
 """The benchmark's tables and chart."""
 
-from statistics import median
+from statistics import geometric_mean, median
 
 from bench.calls import ROWS
 from bench.shipping import BUNDLE_ROWS
+from bench.zoo import IN_THE_MEAN
 
-NAMES = {"callmodule": "callmodule", "jax": "JAX", "tensorflow": "TensorFlow", "onnxruntime": "ONNX Runtime"}
+NAMES = {"callmodule": "callmodule", "jax": "JAX", "onnxruntime": "ONNX Runtime"}
 
 
 def _text(row, value):
@@ -18,10 +19,63 @@ def _table(header, rows):
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows)) + "\n"
 
 
-def _ratio(ours, theirs):
-    """A machine's speed drifts, so the ratio is taken within each round, and its range is shown."""
-    ratios = [mine / other for mine, other in zip(ours, theirs, strict=True)]
+def _ratios(ours, theirs):
+    """A machine's speed drifts, so a ratio is taken within each round."""
+    return [mine / other for mine, other in zip(ours, theirs, strict=True)]
+
+
+def _with_range(ratios):
     return f"**{median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def _ratio(ours, theirs):
+    return _with_range(_ratios(ours, theirs))
+
+
+def _zoo_columns(found):
+    """{title: (its format, a figure for each round)}. A column with no format is shown with its range."""
+    ours, base, work = found["callmodule"], found["onnxruntime"], found["multiply_adds"]
+    rates = [work / seconds for seconds in ours["seconds"]]
+    columns = {"ONNX Runtime, ms": ("{:,.1f}", [seconds * 1e3 for seconds in base["seconds"]])}
+    if "openvino" in found:
+        columns["OpenVINO"] = (None, _ratios(found["openvino"]["seconds"], base["seconds"]))
+    columns |= {
+        "callmodule": (None, _ratios(ours["seconds"], base["seconds"])),
+        "Limit": ("{:.2f}", _ratios([work / peak for peak in found["peak"]], base["seconds"])),
+        "GFLOP/s": ("{:,.0f}", [2 * rate / 1e9 for rate in rates]),
+        "Of the peak": ("{:.0%}", _ratios(rates, found["peak"])),
+        "ONNX Runtime, MB": ("{:,.0f}", [size / 1e6 for size in base["memory"]]),
+    }
+    if "openvino" in found:
+        columns["OpenVINO's memory"] = ("{:.2f}", _ratios(found["openvino"]["memory"], base["memory"]))
+    return columns | {
+        "Memory, first start": ("{:.2f}", [found["first_start"]["memory"] / size for size in base["memory"]]),
+        "Memory, restart": ("{:.2f}", _ratios(ours["memory"], base["memory"])),
+    }
+
+
+def zoo(networks):
+    columns = {name: _zoo_columns(found) for name, found in networks.items()}
+    forms = {title: form for title, (form, _) in next(iter(columns.values())).items()}
+    rows = [
+        [
+            f"`{name}`" if name in IN_THE_MEAN else f"`{name}`, not in the mean",
+            *(form.format(median(values)) if form else _with_range(values) for form, values in found.values()),
+        ]
+        for name, found in columns.items()
+    ]
+    if counted := [found for name, found in columns.items() if name in IN_THE_MEAN]:
+        means = {title: geometric_mean(median(found[title][1]) for found in counted) for title in forms}
+        cells = [(forms[title] or "**{:.2f}**").format(mean) for title, mean in means.items()]
+        rows.append([f"Geometric mean of {len(counted)}", *cells])
+    peaks = [2 * peak / 1e9 for found in networks.values() for peak in found["peak"]]
+    return (
+        f"{_table(['Network', *forms], rows)}\n"
+        f"The machine's peak is {median(peaks):,.0f} GFLOP/s ({min(peaks):,.0f} to {max(peaks):,.0f}). "
+        "The limit is the network's multiply-adds at that rate.\n"
+        "Figures with no unit are shares of ONNX Runtime's, and columns that name no runtime are callmodule's.\n"
+        "Memory is resident after the warm calls. callmodule is timed in restarts, with a warm disk cache.\n"
+    )
 
 
 def calls(name, table):

@@ -1,21 +1,26 @@
-"""Each runtime as its documentation shows it, NumPy in and NumPy out. Each imports only what it needs."""
+"""Each runtime as its documentation shows it, NumPy in and NumPy out. Each imports only what it needs.
+
+`stem` is the path of the model's files without a suffix.
+"""
+
+import sys
 
 import numpy as np
 
 
-def callmodule(folder, cache, variant):
+def callmodule(stem, cache, variant=""):
     import callmodule
 
-    return callmodule.load(f"{folder}/model.jaxexport", cache_dir=cache, **({"precision": variant} if variant else {}))
+    return callmodule.load(f"{stem}.jaxexport", cache_dir=cache, **({"precision": variant} if variant else {}))
 
 
-def jax(folder, cache, variant):
+def jax(stem, cache, variant=""):
     import jax
 
     if variant == "cached":
         jax.config.update("jax_compilation_cache_dir", cache)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    with open(f"{folder}/model.jaxexport", "rb") as file:
+    with open(f"{stem}.jaxexport", "rb") as file:
         function = jax.jit(jax.export.deserialize(bytearray(file.read())).call)
 
     def call(*inputs):
@@ -25,22 +30,10 @@ def jax(folder, cache, variant):
     return call
 
 
-def tensorflow(folder, cache, variant):
-    import tensorflow as tf
-    from tensorflow.compiler.tf2xla.python import xla
-
-    with open(f"{folder}/module.mlirbc", "rb") as file:
-        options = {"module": file.read(), "version": 10, "platforms": ["CPU", "CUDA", "TPU"]}
-    function = tf.function(
-        lambda *inputs: xla.call_module(inputs, Tout=[tf.float32], Sout=[None], **options)[0], jit_compile=True
-    )
-    return lambda *inputs: function(*inputs).numpy()
-
-
-def onnxruntime(folder, cache=None, variant=""):
+def onnxruntime(stem, cache=None, variant=""):
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(f"{folder}/model{variant}.onnx", providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(f"{stem}{variant}.onnx", providers=["CPUExecutionProvider"])
     names = [argument.name for argument in session.get_inputs()]
     if "input_ids" not in names:
         return lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True)))
@@ -51,3 +44,15 @@ def onnxruntime(folder, cache=None, variant=""):
         return (hidden * mask[..., None].astype(np.float32)).sum(1) / mask.sum(1, keepdims=True, dtype=np.float32)
 
     return encode
+
+
+def openvino(stem, cache=None):
+    # The package imports its converter if it can, and that starts telemetry.
+    sys.modules["openvino.tools.ovc"] = None
+    import openvino
+
+    core = openvino.Core()
+    # Without the first hint, it computes in bfloat16 on a CPU that has it.
+    hints = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    model = core.compile_model(core.read_model(f"{stem}.onnx"), "CPU", hints)
+    return lambda *inputs: model(inputs).to_tuple()

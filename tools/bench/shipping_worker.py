@@ -6,23 +6,13 @@ import time
 
 import numpy as np
 import runtimes
+from probes import private_memory, seconds
 
 task, runtime, folder, checkpoint, results = sys.argv[1:]
 
 
-def private_memory():
-    with open("/proc/self/status") as status:
-        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("RssAnon"))
-
-
 def example(index, place=folder):
     return [np.load(path) for path in sorted(glob.glob(f"{glob.escape(place)}/inputs{index}-*.npy"))]
-
-
-def timed(call, inputs):
-    start = time.perf_counter()
-    call(*inputs)
-    return time.perf_counter() - start
 
 
 def bundle():
@@ -31,7 +21,7 @@ def bundle():
 
         call = callmodule.load(f"{folder}/model.bundle")
     else:
-        call = runtimes.onnxruntime(folder)
+        call = runtimes.onnxruntime(f"{folder}/model")
     outputs = [call(*example(0))]
     figures = {"finished": time.time(), "memory": private_memory()}
     random = np.random.default_rng(0)
@@ -59,7 +49,7 @@ def bound():
     figures["both_memory"] = private_memory()
     for name, model, place in (("decode", decode, folder), ("prefill", prefill, prefill_folder)):
         baked, inputs = callmodule.load(f"{place}/model.jaxexport"), example(0, place)
-        times = np.median([[timed(call, inputs) for call in (model, baked)] for _ in range(60)], axis=0)
+        times = np.median([[seconds(call, inputs) for call in (model, baked)] for _ in range(60)], axis=0)
         figures[f"{name}_bound"], figures[f"{name}_baked"] = times
     return figures | {"outputs": outputs}
 

@@ -46,7 +46,7 @@ def _warmed_up(folder, waits):
 
 def _work(runtime, folder, pipe):
     waits = []
-    call = _warmed_up(folder, waits) if runtime == "callmodule" else runtimes.onnxruntime(folder)
+    call = _warmed_up(folder, waits) if runtime == "callmodule" else runtimes.onnxruntime(folder / "model")
     for seed, count in iter(pipe.recv, None):
         calls, start = _calls(seed, count), time.perf_counter()
         results = [call(*inputs) for inputs in calls]

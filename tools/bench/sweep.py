@@ -31,7 +31,7 @@ def measure(folder):
     model = callmodule.load(folder / "model.jaxexport", buckets="auto", cache_dir=False)
     # No tighter executable is to take over from the one that is being checked.
     model._runner.dispatcher.ran = lambda *_: []
-    (all_sizes, inputs_for), peer, error = SWEEPS[folder.name], runtimes.onnxruntime(folder), 0.0
+    (all_sizes, inputs_for), peer, error = SWEEPS[folder.name], runtimes.onnxruntime(folder / "model"), 0.0
     for inputs in map(inputs_for, all_sizes):
         ours, theirs = model(*inputs), peer(*inputs)
         for mine, other in zip(ours, theirs, strict=True):

@@ -10,12 +10,10 @@ import jax
 import numpy as np
 import torch
 import torchax.export
-from torch_networks import AnySizeResNet, DecodeStep, DistilBert, Prefill, ResNet
+from torch_networks import AnySizeResNet, DecodeStep, Prefill
 
 MODELS = {
-    "resnet18": ResNet,
     "resnet18-any-size": AnySizeResNet,
-    "distilbert": DistilBert,
     "distilgpt2": DecodeStep,
     "distilgpt2-prefill": Prefill,
 }
