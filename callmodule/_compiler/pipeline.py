@@ -44,6 +44,8 @@ class Target(NamedTuple):
     cuda: int = 0
     """The major number of a GPU's compute capability."""
     may_be_padded: bool = False
+    has_kernels: bool = False
+    """Whether our own CPU kernels are to be used."""
 
 
 def run(passes: Iterable[Pass], module: ir.Module) -> dict[str, Any]:
@@ -119,19 +121,22 @@ def binding(module: ir.Module, description: Description, platform: str) -> Itera
 def lifting(module: ir.Module, target: Target, lift: LiftWeights) -> Iterator[Pass]:
     """To a module whose weights are arguments, in the forms that the target's kernels read."""
     tuning = target.tuning
+    if target.has_kernels:
+        from callmodule._compiler.passes.cpu import drop_identities, expand_batch_norms, generalize_products, recompose_erfc
+
+        yield from (recompose_erfc.RecomposeErfc(), expand_batch_norms.ExpandBatchNorms())
+        yield from (drop_identities.DropIdentities(), generalize_products.GeneralizeProducts())
     if tuning is not None and ir.walk(module, *_PRODUCTS):
-        from callmodule._compiler.passes.cpu import mark_kernels, store_lower_precision
+        from callmodule._compiler.passes.cpu import mark_kernels, store_lower_precision, store_panels
         from callmodule._compiler.passes.layouts import merge_products, store_weight_layouts
 
         if tuning.precision or not tuning.strict_numerics:
             yield store_weight_layouts.StoreWeightLayouts(target.cuda)
         if not tuning.strict_numerics:
-            yield merge_products.MergeProducts(halves=target.cuda > 0)
-        if not target.cuda and not tuning.strict_numerics:
-            yield mark_kernels.MarkKernels()
+            yield merge_products.MergeProducts(halves=True) if target.cuda else mark_kernels.MarkKernels()
         if not target.cuda and tuning.precision:
             yield store_lower_precision.StoreLowerPrecision(tuning.precision)
-        yield Native("cse")
+        yield store_panels.StorePanels() if target.has_kernels else Native("cse")
     yield lift
     if target.cuda:
         yield Unmark()
@@ -200,36 +205,26 @@ def specializing(module: ir.Module, request: Request, specs: Sequence[Spec] = ()
         yield MapRows(request.stacked, tuple(index for index, each in roles if each.role != "weight"))
 
 
-def tuning_for_cpu(module: ir.Module, tuning: Tuning, pack: bool) -> Iterator[Pass]:
-    """With `pack`, XLA keeps a packed copy of the weights."""
-    from callmodule._compiler.passes.cpu import (
-        channels_last,
-        gather_windows,
-        pack_weights,
-        pad_convolutions,
-        unroll_loops,
-        unroll_windows,
-        use_lower_precision,
-    )
+def tuning_for_cpu(module: ir.Module, tuning: Tuning, has_kernels: bool) -> Iterator[Pass]:
+    from callmodule._compiler.passes.cpu import channels_last, drop_identities, fold_padding, unroll_loops, use_kernels
 
+    if has_kernels and ir.walk(module, "stablehlo.while"):
+        yield from (unroll_loops.UnrollLoops(), drop_identities.DropIdentities())
+    if has_kernels:
+        yield fold_padding.FoldPadding()
     if not tuning.strict_numerics:
-        if pack:
-            yield unroll_loops.UnrollLoops()
-        yield from (channels_last.ChannelsLast(), unroll_windows.UnrollWindows())
-        yield from (gather_windows.GatherWindows(), pad_convolutions.PadConvolutions())
-    if tuning.precision:
-        yield use_lower_precision.UseLowerPrecision()
+        yield channels_last.ChannelsLast()
+    if has_kernels:
+        yield use_kernels.UseKernels()
     yield from (Unmark(), Native("cse"))
-    if pack:
-        yield pack_weights.PackWeights(pack_weights.weight_positions(module), double_rows=not tuning.strict_numerics)
 
 
 def compiling(
-    module: ir.Module, prepared: Prepared, request: Request, specs: Sequence[Spec], tuning: Tuning, pack: bool
+    module: ir.Module, prepared: Prepared, request: Request, specs: Sequence[Spec], tuning: Tuning
 ) -> Iterator[Pass]:
     yield from specializing(module, request, specs)
     if prepared.is_tuned:
-        yield from tuning_for_cpu(module, tuning, pack)
+        yield from tuning_for_cpu(module, tuning, prepared.has_kernels)
     if prepared.has_bounds:
         from callmodule._compiler.passes.foreign import expose_sizes, hide_padding
 

@@ -7,7 +7,6 @@ from typing import Any
 from callmodule import _ir as ir
 from callmodule._compiler import outside_weights, pipeline
 from callmodule._compiler.analysis import boundary, size_inputs
-from callmodule._compiler.passes.cpu.pack_weights import packable_bytes
 from callmodule._compiler.passes.freeze_arguments import FreezeArguments
 from callmodule._compiler.passes.isolate_assertions import IsolateAssertions
 from callmodule._compiler.passes.lift_weights import Lifted, LiftWeights
@@ -18,7 +17,9 @@ from callmodule._core.signature import Shape, Spec, solve
 from callmodule._ir import parsing
 from callmodule._xla import mlir
 
-_TUNABLE = tuple(f"stablehlo.{name}" for name in ("convolution", "dot_general", "dynamic_conv", "reduce_window"))
+_TUNABLE = tuple(
+    f"stablehlo.{name}" for name in (*ir.PRODUCTS, "batch_norm_training", "reduce", "reduce_window")
+)
 """A module with none of these has nothing for the CPU's passes."""
 
 
@@ -39,6 +40,7 @@ def prepare(module: ir.Module, export: Export, target: Target, lift: LiftWeights
     if has_bounds:  # The tuning passes would drop a bound from the types that they make.
         target = Target(target.platform)
     is_tuned = bool(target.tuning and not target.cuda and ir.walk(module, *_TUNABLE))
+    target = target._replace(has_kernels=target.has_kernels and is_tuned)
     results = pipeline.run(pipeline.lifting(module, target, lift), module)
     outside_weights.put_back(module)
     pipeline.run(pipeline.pinning(module, target), module)
@@ -59,7 +61,7 @@ def prepare(module: ir.Module, export: Export, target: Target, lift: LiftWeights
         size_inputs=size_inputs.find(ir.main(module)),
         uses_shardy=ir.uses_shardy(module),
         is_tuned=is_tuned,
-        packable_bytes=packable_bytes(module) if is_tuned else 0,
+        has_kernels=target.has_kernels,
         lowered_products=results.get("store-lower-precision", 0),
         has_bounds=has_bounds,
     )

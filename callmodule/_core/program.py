@@ -137,8 +137,8 @@ class Prepared(NamedTuple):
     uses_shardy: bool
     is_tuned: bool = False
     """Whether it is tuned for one CPU."""
-    packable_bytes: int = 0
-    """About how much memory a packed copy of the weights takes."""
+    has_kernels: bool = False
+    """Whether its executables may call our own CPU kernels."""
     lowered_products: int = 0
     """How many products are computed in a lower precision."""
     has_bounds: bool = False

@@ -26,7 +26,6 @@ class StoredExecutable(NamedTuple):
     interface: program.Interface
     memory_needed: int
     seconds: float
-    is_packed: bool
 
 
 _RECORDS: dict[str, Any] = {

@@ -92,6 +92,8 @@ from callmodule._ir.operations import (
     custom_calls,
     defining,
     dissolve,
+    erase_all_unused,
+    erase_unused,
     has_effect,
     is_at_top,
     is_used,

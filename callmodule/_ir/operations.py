@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from urllib.parse import quote
 
@@ -111,6 +111,28 @@ def replace(op: Op, values: Iterable[Value]) -> None:
     for result, value in zip(op.results, list(values), strict=True):
         result.replace_all_uses_with(value)
     op.erase()
+
+
+def _is_unneeded(op: Op) -> bool:
+    if not len(op.results) or any(map(is_used, op.results)) or op.name in (*CONTROL_FLOW, MANUAL, "func.call"):
+        return False
+    return op.name.startswith(("stablehlo.", "chlo.")) and not has_effect(op) and not callees(op)
+
+
+def erase_unused(op: Op, before_each: Callable[[Op], object] = id) -> None:
+    """Erase the op if nothing needs it, and so on with those that made its operands."""
+    pending = {op: None}
+    while pending:
+        if _is_unneeded(op := pending.popitem()[0]):
+            pending |= dict.fromkeys(filter(None, map(producer, op.operands)))
+            before_each(op)
+            op.erase()
+
+
+def erase_all_unused(module: Module) -> None:
+    for op in reversed(walk(module)):
+        if _is_unneeded(op):
+            op.erase()
 
 
 def dissolve(op: Op) -> None:

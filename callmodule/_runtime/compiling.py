@@ -32,9 +32,8 @@ def prepare(read: Callable[[], Export], devices: Devices, tuning: Tuning) -> tup
     with parsing.opened_export(export := read()) as module:
         export = export._replace(module=b"")
         is_alone, cuda = len(devices.all) == 1, devices.cuda_capability()
-        target = pipeline.Target(
-            devices.platform, tuning if devices.is_one_cpu or (cuda and is_alone) else None, cuda, is_alone
-        )
+        is_tuned, has_kernels = devices.is_one_cpu or (cuda and is_alone), bool(kernels.own_build(devices, tuning))
+        target = pipeline.Target(devices.platform, tuning if is_tuned else None, cuda, is_alone, has_kernels)
         prepared, lifted = stages.prepare(module, export, target, LiftWeights(kernels=devices.can_run))
     log.debug("prepared the program for %s in %.3f s", devices.platform, time.perf_counter() - start)
     # Computing the weights may call kernels already.
@@ -75,16 +74,15 @@ def executable_for(module: ir.Module, devices: Devices, what: str) -> Executable
 
 
 def compile_for(
-    prepared: Prepared, specs: Sequence[Spec], devices: Devices, request: Request, tuning: Tuning, pack: bool
+    prepared: Prepared, specs: Sequence[Spec], devices: Devices, request: Request, tuning: Tuning
 ) -> Compiled:
-    """With `pack`, XLA keeps a packed copy of the weights."""
     start = time.perf_counter()
     with parsing.opened(prepared.module) as module:
         # XLA's fusions around a reduction swallow the convolutions before it, and compute them several times.
         fuses_reductions = not (
             devices.is_one_cpu and ir.walk(module, "stablehlo.convolution", "stablehlo.dynamic_conv")
         )
-        results = pipeline.run(pipeline.compiling(module, prepared, request, specs, tuning, pack), module)
+        results = pipeline.run(pipeline.compiling(module, prepared, request, specs, tuning), module)
         what, bounded = f"the shapes {listed(request.shapes)}", results.get("expose-sizes", ())
         compiled = _compile(module, devices, what, prepared.uses_shardy, fuses_reductions)
     return compiled._replace(

@@ -19,7 +19,6 @@ from callmodule._runtime.artifact import Artifact
 from callmodule._runtime.background import Background
 from callmodule._runtime.compiles import Later, Limit
 from callmodule._runtime.executable import Compiled, Executable
-from callmodule._runtime.packing import Packing
 from callmodule._runtime.stores import shipped
 from callmodule._runtime.stores.memory_cache import Family, MemoryCache
 from callmodule._runtime.stores.store import Store
@@ -55,9 +54,11 @@ class Engine:
         self._maskings: dict[tuple[str, ...], Masking] = {}
         self.store = Store(artifact, devices, tuning, self.family)
         self.prepared, self.weights = weights.prepare(artifact, devices, self.store, tuning)
-        self.tuning, self._packing = tuning, Packing(self.prepared.packable_bytes, devices)
+        self.tuning = tuning
         with artifact.named_in_errors():
             kernels.require(self.prepared.kernels, devices, self.description.origin)
+        if self.prepared.has_kernels:
+            kernels.register_own()
 
     @property
     def stats(self) -> Stats:
@@ -92,9 +93,8 @@ class Engine:
         return masking
 
     def has_room_beside(self, executable: Executable) -> bool:
-        """Whether one more executable like it would evict none, and would have packed weights if it has."""
-        can_pack = executable.reservation is None or self._packing.reserve() is not None
-        return can_pack and self.memory.has_room_for(executable.size)
+        """Whether one more executable like it would evict none."""
+        return self.memory.has_room_for(executable.size)
 
     def request(self, arguments: Sequence[Any], donated: tuple[int, ...] = ()) -> Request:
         """Each flat argument is an array. A shape will do, unless the argument's value decides shapes."""
@@ -154,7 +154,7 @@ class Engine:
         """The serialized executable, also for devices that cannot run it. None if XLA cannot give one."""
         if self.devices.can_run:
             return self.executable(request, _UNLIMITED).stored
-        return self._serialized(self._compiled(request, False, _UNLIMITED), pack=False)
+        return self._serialized(self._compiled(request, _UNLIMITED))
 
     @contextlib.contextmanager
     def using(self, request: Request, limit: Limit | None = None) -> Iterator[Executable]:
@@ -165,11 +165,9 @@ class Engine:
 
         def build() -> Executable:
             log.debug("memory cache miss for the shapes %s: they are new, or were evicted", request.shapes)
-            start, reservation = time.perf_counter(), self._packing.reserve()
-            pack = reservation is not None
-            found = self._restore(request, [pack] if allowed.per_minute else [pack, not pack])
-            executable = found or self._compile(request, pack, allowed, saving)
-            executable.reservation = reservation
+            start = time.perf_counter()
+            found = self._restore(request)
+            executable = found or self._compile(request, allowed, saving)
             if self.on_built is not None:
                 self.on_built(request, time.perf_counter() - start, found is not None)
             return executable
@@ -180,8 +178,8 @@ class Engine:
             for task in saving:
                 task.result()
 
-    def _restore(self, request: Request, packings: Sequence[bool]) -> Executable | None:
-        for stored in self.store.find_executables(self.prepared, request, packings):
+    def _restore(self, request: Request) -> Executable | None:
+        for stored in self.store.find_executables(self.prepared, request):
             start = time.perf_counter()
             try:
                 loaded = self.devices.deserialize(
@@ -198,14 +196,14 @@ class Engine:
             return executable
         return None
 
-    def _compile(self, request: Request, pack: bool, limit: Limit, saving: list[Background[None]]) -> Executable:
+    def _compile(self, request: Request, limit: Limit, saving: list[Background[None]]) -> Executable:
         from callmodule._runtime import compiling
 
-        compiled = self._compiled(request, pack, limit)
+        compiled = self._compiled(request, limit)
         executable = Executable(self.devices, compiled, self.weights.resident(), request)
 
         def save() -> None:
-            executable.stored = self._serialized(compiled, pack)
+            executable.stored = self._serialized(compiled)
             if executable.stored is not None:
                 self.store.save_executable(self.prepared, request, executable.stored)
             compiling.give_back_memory()
@@ -213,7 +211,7 @@ class Engine:
         saving.append(Background(save))
         return executable
 
-    def _compiled(self, request: Request, pack: bool, limit: Limit) -> Compiled:
+    def _compiled(self, request: Request, limit: Limit) -> Compiled:
         from callmodule._runtime import compiling
 
         # A masked bucket's own sizes need not meet the constraints. Each call's true sizes are checked.
@@ -223,14 +221,14 @@ class Engine:
         shown = ", ".join(describe(request.shapes[at], inputs[at].dtype) for at in self.signature.kept[-8:])
         with limit.turn(lambda why: f"the model has not been compiled for ({shown}); {self.misfit or why}"):
             specs = self.masking().inputs if request.masked else ()
-            compiled = compiling.compile_for(self.prepared, specs, self.devices, request, self.tuning, pack)
+            compiled = compiling.compile_for(self.prepared, specs, self.devices, request, self.tuning)
         self.family.compiles += 1
         return compiled
 
-    def _serialized(self, compiled: Compiled, pack: bool) -> StoredExecutable | None:
+    def _serialized(self, compiled: Compiled) -> StoredExecutable | None:
         try:
             code = self.devices.serialize(compiled.loaded)
         except client.Failure as error:
             log.debug("the executable is not saved: %s", gist(error))
             return None
-        return StoredExecutable(code, compiled.interface, compiled.memory_needed, compiled.seconds, pack)
+        return StoredExecutable(code, compiled.interface, compiled.memory_needed, compiled.seconds)

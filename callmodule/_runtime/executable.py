@@ -43,10 +43,7 @@ class Executable:
     ) -> None:
         _check_memory(devices, compiled.memory_needed)
         parameters, arguments, results, self._bounded = compiled.interface
-        # XLA finds a packed weight by its address. So this comes first, to be freed before the weights are.
         self.loaded = compiled.loaded
-        self.reservation: object = None
-        """Its share of the memory for packed weights."""
         self.request = request or Request(tuple(argument.shape for argument in arguments))
         self.results = tuple(Aval(*result) for result in results)
         self.stored: StoredExecutable | None = None

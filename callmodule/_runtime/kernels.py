@@ -1,9 +1,11 @@
 """Which custom calls a device can run."""
 
+import functools
 import re
 from collections.abc import Iterable
 
-from callmodule._core.program import HLO_FORMATS, Origin
+from callmodule._core.program import HLO_FORMATS, Origin, Tuning
+from callmodule._kernels import library
 from callmodule._xla import JAXLIB_VERSION, client, plugins
 from callmodule._xla import kernels as registry
 from callmodule._xla.client import Devices
@@ -30,6 +32,17 @@ _LAST_RELEASE_WITH = {
 }
 
 
+def own_build(devices: Devices, tuning: Tuning) -> str:
+    """The build of our own kernels that a model gets. Empty if it gets XLA's."""
+    return library.choice().build if devices.is_one_cpu and not tuning.strict_numerics else ""
+
+
+@functools.cache
+def register_own() -> None:
+    for target, handler in library.handlers().items():
+        registry.register(target, handler, "cpu")
+
+
 def needed(targets: Iterable[str]) -> list[str]:
     return [target for target in targets if not _COMPILED_AWAY.fullmatch(target)]
 
@@ -42,6 +55,8 @@ def missing(targets: Iterable[str], devices: Devices) -> list[str]:
     """Register jaxlib's own kernels among `targets`, and give those that the devices still lack."""
     names = needed(targets)
     if devices.platform == "cpu":
+        if any(name.startswith(library.PREFIX) for name in names) and library.choice().build:
+            register_own()
         return sorted(registry.load_cpu_kernels(names))
     plugins.set_up_kernels(names)
     return [name for name in names if not belongs_to(name, devices.platform) and is_unknown(name, devices)]

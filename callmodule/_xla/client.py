@@ -111,6 +111,8 @@ class Devices:
         self.host_memory = host_memory
         """Whether buffers are plain memory of this process."""
         self.is_one_cpu = platform == "cpu" and len(self.all) == 1
+        self.cores = _cores() if platform == "cpu" else ""
+        """XLA splits a CPU's loops for so many when it compiles. The code is right on any number, but may be slower."""
         self.workaround = releases.workaround(platform)
         """`compile` applies its options. Its rewrites are for the caller to run."""
         self._list = _jax.DeviceList(self.all)
@@ -266,6 +268,11 @@ class Devices:
 
 def _flags() -> list[str]:
     return [os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
+
+
+def _cores() -> str:
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or str(count)
 
 
 def _disable(passes: Sequence[str], debug: Any) -> None:

@@ -7,9 +7,6 @@ from callmodule._xla import JAXLIB_VERSION
 
 _RELEASE = tuple(map(int, re.findall(r"\d+", JAXLIB_VERSION)[:3]))
 
-SHARES_PACKED_WEIGHTS = _RELEASE >= (0, 12)
-"""Whether executables share one packed copy of a weight. In older releases each has its own."""
-
 
 class Workaround(NamedTuple):
     disabled_passes: tuple[str, ...] = ()

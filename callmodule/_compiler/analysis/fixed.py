@@ -58,18 +58,6 @@ def can_take_weights(op: ir.Op) -> bool:
     return is_ranked and outer is not None and outer.name == "builtin.module"
 
 
-def is_dense_2d(op: ir.Op) -> bool:
-    """Whether a convolution is 2-D and float32, with a plain window, no groups, and its kernel in the CPU's layout."""
-    numbers = ir.convolution_numbers(op)
-    return (
-        is_float32(op)
-        and (numbers.kernel_spatial_dimensions, numbers.kernel_input_feature_dimension) == ([0, 1], 2)
-        and ir.window(op).is_plain
-        and ir.integer(op, "feature_group_count") == ir.integer(op, "batch_group_count") == 1
-        and not any(ir.integers(op, "window_reversal"))
-    )
-
-
 def is_float32(op: ir.Op) -> bool:
     """Whether a product or a convolution is an ordinary one, in float32 throughout."""
     values = (op.operands[0], op.operands[1], op.result)

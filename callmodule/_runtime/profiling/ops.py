@@ -70,6 +70,8 @@ def _parse(text: str) -> dict[str, list[_Instruction]]:
             # `ir.name_sources` wrote these. XLA puts the names of the ops around one in front of its own.
             sources = re.findall(r"<([\w.~%-]+)>", metadata)
             source = unquote(sources[-1]) if sources else ""
+            if target := re.search(r'custom_call_target="([\w.$-]+)"', attributes):
+                opcode = target[1]
             body.append(_Instruction(name, type_, opcode, _NAME.findall(operands), _NAME.findall(attributes), source))
     return computations
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from callmodule._core.program import Tuning
 from callmodule._core.version import __version__
 from callmodule._formats.bundles.manifest import Target
+from callmodule._runtime import kernels
 from callmodule._runtime.artifact import Artifact
 from callmodule._runtime.stores.disk_cache import CODE
 from callmodule._xla.client import Devices
@@ -15,6 +16,7 @@ def conditions(artifact: Artifact, devices: Devices, tuning: Tuning) -> dict[str
     """A target fits only if all of its own are the same. The most telling ones come first."""
     return devices.fingerprint() | {
         "callmodule": f"{__version__} ({(CODE or 'unknown')[:16]})",
+        "kernels": kernels.own_build(devices, tuning),
         "precision": tuning.precision or "float32",
         "strict_numerics": str(tuning.strict_numerics),
         "disabled_checks": ", ".join(artifact.description.convention.disabled_checks),

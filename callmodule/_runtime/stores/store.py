@@ -12,6 +12,7 @@ from callmodule._core.program import Masking, Prepared, Request, Tuning
 from callmodule._core.weights import Weight
 from callmodule._formats import records
 from callmodule._formats.records import StoredExecutable, StoredProgram
+from callmodule._runtime import kernels
 from callmodule._runtime.artifact import Artifact
 from callmodule._runtime.stores import shipped
 from callmodule._runtime.stores.memory_cache import Family
@@ -23,7 +24,8 @@ class Store:
 
     def __init__(self, artifact: Artifact, devices: Devices, tuning: Tuning, family: Family) -> None:
         self._artifact, self._disk, self._family = artifact, artifact.disk, family
-        self._place = [artifact.key, tuning, devices.fingerprint()]
+        self._place = [artifact.key, tuning, devices.fingerprint(), kernels.own_build(devices, tuning)]
+        self._cores = devices.cores
         self._key = [*self._place, [(at, weight.name) for at, weight in sorted(artifact.baked.items())]]
         self.target = shipped.fitting(artifact, devices, tuning)
         """The bundle's part for this machine."""
@@ -61,33 +63,25 @@ class Store:
     def find_shipped(self, request: Request) -> StoredExecutable | None:
         return self._unpacked(self.shipped[request].record) if request in self.shipped else None
 
-    def find_executables(
-        self, prepared: Prepared, request: Request, packings: Sequence[bool]
-    ) -> Iterator[StoredExecutable]:
-        """Best first. A bundle's executable is taken however it packs its weights."""
+    def find_executables(self, prepared: Prepared, request: Request) -> Iterator[StoredExecutable]:
+        """Best first."""
         if (stored := self.find_shipped(request)) is not None:
             yield stored
             log.warning("the bundle's executable for the shapes %s cannot be loaded", request.shapes)
             self.shipped = {other: code for other, code in self.shipped.items() if other != request}
-        if request in self.warmed and self.warmed[request].is_packed in packings:
+        if request in self.warmed:
             yield self.warmed[request]
-        for is_packed in packings:
-            key = self._executable_key(prepared, request, is_packed)
-            if (stored := self._family.recent.get(repr(key)) or self._disk.get("executable", key)) is not None:
-                yield stored
+        key = self._executable_key(prepared, request)
+        if (stored := self._family.recent.get(repr(key)) or self._disk.get("executable", key)) is not None:
+            yield stored
 
     def save_executable(self, prepared: Prepared, request: Request, stored: StoredExecutable) -> None:
-        key = self._executable_key(prepared, request, stored.is_packed)
+        key = self._executable_key(prepared, request)
         if self._artifact.baked and self._disk.folder is None:
             self._family.remember(repr(key), stored)
         self._disk.put("executable", key, stored)
 
-    def _executable_key(self, prepared: Prepared, request: Request, is_packed: bool) -> Any:
+    def _executable_key(self, prepared: Prepared, request: Request) -> Any:
         """Lifted weights are arguments, so other values for them can use the same code."""
-        return [
-            self._place,
-            sorted(self._artifact.baked),
-            xxhash.xxh3_128_hexdigest(prepared.module),
-            request,
-            is_packed,
-        ]
+        module = xxhash.xxh3_128_hexdigest(prepared.module)
+        return [self._place, self._cores, sorted(self._artifact.baked), module, request]

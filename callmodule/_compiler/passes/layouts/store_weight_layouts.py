@@ -22,7 +22,7 @@ class StoreWeightLayouts(Pass):
         fixed = Fixed()
         for op in fixed.products(module, "convolution", "dynamic_conv"):
             with ir.before(op):
-                _store_kernel(op, self.cuda)
+                store_kernel(op, self.cuda)
         for op in ir.walk(module, "stablehlo.dot_general"):
             for side in (0, 1):
                 if fixed.is_weight(op.operands[side]) and op.operands[1 - side] not in fixed:
@@ -47,7 +47,7 @@ def _kernel_order(op: ir.Op, cuda: int) -> list[int]:
     return [outputs, *spatial, inputs] if has_features_last else [outputs, inputs, *spatial]
 
 
-def _store_kernel(op: ir.Op, cuda: int) -> None:
+def store_kernel(op: ir.Op, cuda: int = 0) -> None:
     numbers, kernel = ir.convolution_numbers(op), op.operands[1]
     spatial = numbers.kernel_spatial_dimensions
     if reversed_axes := [axis for axis, flag in zip(spatial, ir.integers(op, "window_reversal"), strict=False) if flag]:

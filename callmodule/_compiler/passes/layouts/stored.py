@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 from callmodule import _ir as ir
 from callmodule._compiler.passes import Pass
 
-Form: TypeAlias = Literal["matrix", "finite", "not-finite", "bfloat16", "int8"]
+Form: TypeAlias = Literal["matrix", "finite", "not-finite", "bfloat16", "int8", "panels", "restored"]
 _MARK = "callmodule.stored"
 _RESTORING = ("reshape", "convert", "multiply", "transpose")
 """The ops that compute an original from its stored form."""

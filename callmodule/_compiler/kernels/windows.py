@@ -1,0 +1,111 @@
+"""Convolutions and pooling, in one and two dimensions."""
+
+import math
+from collections.abc import Sequence
+
+from callmodule import _ir as ir
+from callmodule._compiler.kernels import calls, formulas, panels, views
+from callmodule._compiler.kernels.calls import Argument, Call, Result
+from callmodule._compiler.kernels.programs import Program
+from callmodule._compiler.kernels.views import Unfit, View
+from callmodule._compiler.passes.layouts.store_weight_layouts import store_kernel
+
+_LEAST_CHANNELS = 4
+_MOST_POOLED = 1 << 12
+"""The kernel adds a window's elements one after another, so a longer sum would lose digits."""
+_POOLINGS = {("add", "0.0"): 0, ("maximum", "-inf"): 1}
+
+
+def has_kernel(op: ir.Op) -> bool:
+    """Whether a float32 convolution is of a kind that our kernels take."""
+    return op.operands[1].type.rank in (3, 4) and ir.integer(op, "batch_group_count") == 1
+
+
+def _is_depthwise(op: ir.Op) -> bool:
+    """Whether its groups are so small that each stays in its own lanes."""
+    numbers, shape = ir.convolution_numbers(op), op.operands[1].type.shape
+    inputs, groups = shape[numbers.kernel_input_feature_dimension], ir.integer(op, "feature_group_count")
+    return groups > 1 and shape[numbers.kernel_output_feature_dimension] == inputs * groups and not panels.WIDTH % inputs
+
+
+def matrix_count(op: ir.Op) -> int:
+    """A convolution's weights are so many matrices of [taps * inputs, outputs]."""
+    return 1 if _is_depthwise(op) else ir.integer(op, "feature_group_count")
+
+
+def _in_groups(view: View, groups: int) -> View:
+    """Its last axis is split, and the groups come first."""
+    *sizes, last = map(views.size_of, view.axes)
+    order = views.dense(view.base, [*sizes, groups, last // groups]).grouped([-2], *([at] for at in range(len(sizes))), [-1])
+    return views.through(order, view)
+
+
+def _argument(view: View) -> Argument:
+    """Of a view of [groups, rows, columns]. With one group there is no batch axis."""
+    return Argument(view.base, view.offset, [views.stride_of(axis) for axis in view.axes[not view.axes[0] :]])
+
+
+def _images(value: ir.Value, *groups: Sequence[int]) -> View:
+    view = views.view_of(value).grouped(*groups)
+    is_plain = max(map(len, view.axes)) <= 1 and views.is_adjacent(view.axes[-1])
+    return view if is_plain else views.in_order(value, *groups)
+
+
+def _sweeps(op: ir.Op, images: View, axes: Sequence[int], sizes: Sequence[int], steps: Sequence[int]) -> dict[str, list[int]]:
+    """As `windows.h` reads them. `axes` count among those that the op's window lists."""
+    window, found = ir.window(op), [[1, 0, 1, 1, 1, 1, 1, 0]]
+    for at, axis, size, count in zip(axes, images.axes[1:-1], sizes, steps, strict=True):
+        moves = (window.strides[at], window.window_dilations[at], window.input_dilations[at], window.padding[at][0])
+        found.append([views.size_of(axis), views.stride_of(axis), count, size, *moves])
+    return {"down": found[-2], "across": found[-1]}
+
+
+def _planned(op: ir.Op, kernel: str, sums: View, operands: Sequence[View], attributes: dict[str, list[int]]) -> Call:
+    """`sums` is the op's result as [groups, pixels, channels]."""
+
+    def call(program: Program, result: Result) -> Call:
+        if result.reordering is None and max(map(len, result.view.axes)) > 1:
+            result = Result(views.dense(result.view.base, sizes), result.view)
+        arguments = list(map(_argument, [*operands, *program.inputs, result.view]))
+        return Call(kernel, sizes[sizes[0] == 1 :], arguments, attributes | program.attributes, result.reordering)
+
+    sizes = list(map(views.size_of, sums.axes))
+    return calls.with_epilogue(op, sums.axes, call)
+
+
+def convolution(op: ir.Op) -> Call:
+    if not has_kernel(op):
+        raise Unfit("it has batch groups, or neither one nor two spatial axes")
+    if any(ir.integers(op, "window_reversal")):
+        store_kernel(op)
+    numbers, (image, kernel), groups = ir.convolution_numbers(op), op.operands, matrix_count(op)
+    taps, inputs = numbers.kernel_spatial_dimensions, numbers.kernel_input_feature_dimension
+    axes = [numbers.input_batch_dimension, *numbers.input_spatial_dimensions, numbers.input_feature_dimension]
+    images = _images(image, *([at] for at in axes))
+    matrix = [*taps, inputs], [numbers.kernel_output_feature_dimension]
+    found = panels.find(_in_groups(views.view_of(kernel).grouped(*matrix), groups)) if panels.are_behind(kernel) else None
+    weights = found.view if found else _in_groups(_images(kernel, *matrix), groups)
+    steps = [op.result.type.shape[at] for at in numbers.output_spatial_dimensions]
+    attributes = _sweeps(op, images, range(len(taps)), [kernel.type.shape[at] for at in taps], steps)
+    attributes |= {"channels": [kernel.type.shape[inputs]], "panels": [int(found is not None)]}
+    pixels = [numbers.output_batch_dimension, *numbers.output_spatial_dimensions]
+    sums = _in_groups(views.whole(op.result).grouped(pixels, [numbers.output_feature_dimension]), groups)
+    operands = [_in_groups(images.grouped([0], [-1]), groups), weights]
+    return _planned(op, "depthwise" if _is_depthwise(op) else "convolution", sums, operands, attributes)
+
+
+def pooling(op: ir.Op) -> Call:
+    is_largest = _POOLINGS.get((ir.reducer_name(op), str(formulas.number_in(op.operands[1]))))
+    window, sizes, shape = ir.window(op), ir.integers(op, "window_dimensions"), op.result.type.shape
+    if is_largest is None or set(window.input_dilations) != {1}:
+        raise Unfit("it is no plain sum or maximum")
+    moving = [at for at, size in enumerate(sizes) if (size, window.strides[at], window.padding[at]) != (1, 1, (0, 0))]
+    if not 1 <= len(moving) <= 2 or moving[-1] - moving[0] > 1 or math.prod(shape[moving[-1] + 1 :]) < _LEAST_CHANNELS:
+        raise Unfit("its window does not move along one or two axes that have channels after them")
+    if math.prod(sizes) > _MOST_POOLED or any(max(window.padding[at]) > sizes[at] // 2 + 1 for at in moving):
+        raise Unfit("its window is too large, or cumulative")
+    channels = range(moving[-1] + 1, len(shape))
+    images = _images(op.operands[0], range(moving[0]), *([at] for at in moving), channels)
+    attributes = _sweeps(op, images, moving, [sizes[at] for at in moving], [shape[at] for at in moving])
+    sums = views.whole(op.result).grouped([], range(channels.start), channels)
+    return _planned(op, "pooling", sums, [images.grouped([], [0], [-1])], attributes | {"largest": [is_largest]})

@@ -1,0 +1,110 @@
+import collections
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from callmodule import _ir as ir
+from callmodule._compiler.analysis.fixed import Fixed, can_take_weights, is_float32
+from callmodule._compiler.kernels import panels, products, views, windows
+from callmodule._compiler.kernels.products import Side
+from callmodule._compiler.kernels.views import Piece, View
+from callmodule._compiler.passes import Pass
+from callmodule._compiler.passes.layouts import stored
+from callmodule._compiler.passes.layouts.store_weight_layouts import store_kernel
+from callmodule._ir import array_ops as ops
+from callmodule._ir import parsing
+
+_MOST_NARROW_DEPTH = 1 << 12
+"""A deeper matrix with less than a panel of columns would be mostly padding."""
+
+
+class _Weight(NamedTuple):
+    op: ir.Op
+    position: int
+    side: Side
+    view: View
+    """Its axes are the batch, the depth and the columns."""
+    index: ir.Value | None = None
+    """If it is one layer of the view's base."""
+
+
+class StorePanels(Pass):
+    """Stores the weights of float32 products and convolutions as our kernels read them, in panels of 16 columns.
+
+    It takes the layers that a loop picks from a stack, what `store-lower-precision` has narrowed, and the kernels that
+    `mark-kernels` found finite. A matrix that other ops use too stays as it is, so that it is stored once.
+    """
+
+    def run(self, module: ir.Module) -> None:
+        for op in filter(_is_taken, ir.walk(module, "stablehlo.convolution", "stablehlo.dynamic_conv")):
+            if stored.is_marked(op.operands[1], "finite") and windows.has_kernel(op):
+                with ir.before(op):
+                    _store_kernel(op)
+        fixed, by_base = Fixed(), collections.defaultdict(list)
+        for op in filter(_is_taken, ir.walk(module, "stablehlo.dot_general")):
+            with ir.before(op):
+                if (narrow := stored.find(op.operands[1], "bfloat16", "int8")) is not None:
+                    op.operands[1] = ops.reshape(panels.store(*narrow), op.operands[1].type.shape)
+                elif (weight := _weight_of(op, fixed)) is not None:
+                    by_base[weight.view.base].append(weight)
+        # The ops that the steps above left unused would count as other users of a weight.
+        ir.erase_all_unused(module)
+        for base, weights in by_base.items():
+            is_shared = not {each.op for each in weights}.issuperset(_final_users(base))
+            for weight in weights:
+                if is_shared or len({views.stride_of(each.view.axes[1][-1:]) for each in weights}) > 1:
+                    ir.decline(weight.op, "other ops read its weight in another layout")
+                else:
+                    with ir.before(weight.op):
+                        _store_matrix(weight)
+        parsing.run_native(module, "cse")
+
+
+def _is_taken(op: ir.Op) -> bool:
+    return can_take_weights(op) and is_float32(op) and all(ir.element_count(v.type) != 0 for v in op.operands)
+
+
+def _store_kernel(op: ir.Op) -> None:
+    op.operands[1] = ir.defining(op.operands[1]).operands[0]
+    store_kernel(op)
+    shape, count = op.operands[1].type.shape, windows.matrix_count(op)
+    matrices = ops.reshape(op.operands[1], [(ir.element_count(op.operands[1].type) or 0) // shape[-1], count, shape[-1] // count])
+    op.operands[1] = ops.reshape(ops.move_axis(panels.store(ops.move_axis(matrices, 1, 0)), 0, 1), shape)
+
+
+def _weight_of(op: ir.Op, fixed: Fixed) -> _Weight | None:
+    for position in (1, 0):
+        if (matrix := stored.find(op.operands[position], "matrix")) is not None:
+            op.operands[position] = ops.reshape(matrix[0], op.operands[position].type.shape)
+        other, side = products.sides(op, leading=1 - position)
+        if other.value in fixed or not ir.element_count(side.value.type):
+            continue
+        view = views.view_of(side.value).grouped(side.batch, side.summed, side.free)
+        if side.size(side.free) < panels.WIDTH and side.size(side.summed) > _MOST_NARROW_DEPTH:
+            ir.decline(op, "its weight is too narrow")
+        elif fixed.is_weight(side.value) and all(piece.stride for axis in view.axes for piece in axis):
+            return _Weight(op, position, side, view)
+        elif (choice := ir.producer_named(view.base, "dynamic_slice")) and views.is_one_to_one(view):
+            stack, shape = choice.operands[0], choice.result.type.shape
+            if shape[0] == 1 and fixed.is_weight(stack) and stack.type.shape[1:] == shape[1:]:
+                return _Weight(op, position, side, view._replace(base=stack), choice.operands[1])
+    return None
+
+
+def _final_users(value: ir.Value) -> Iterator[ir.Op]:
+    for op in ir.users(value):
+        if views.is_move(op) or op.name in ("stablehlo.slice", "stablehlo.dynamic_slice"):
+            yield from _final_users(op.result)
+        else:
+            yield op
+
+
+def _store_matrix(weight: _Weight) -> None:
+    side, view = weight.side, weight.view
+    order, shape = [*side.batch, *side.summed, *side.free], list(map(views.size_of, view.axes))[not side.batch :]
+    if weight.index is None:
+        matrices = ops.reshape(ops.transpose(side.value, order), shape)
+    else:
+        layers = Piece(view.base.type.shape[0], ir.element_count(side.value.type) or 0)
+        matrices = views.copied(view.with_axes((layers,), *view.axes), [layers.size, *shape])
+    restored = ops.reshape(panels.store(matrices, index=weight.index), [side.value.type.shape[at] for at in order])
+    weight.op.operands[weight.position] = ops.transpose(restored, list(map(order.index, range(len(order)))))

@@ -1,0 +1,229 @@
+// softmax(program(queries x keys)) x values. A thread holds the scores of one strip of queries at a time.
+#pragma once
+
+#include "multiply.h"
+#include "threads.h"
+
+class Attention {
+ public:
+  // A Space's rows are the queries, and its columns the keys.
+  // Operands: the queries, the keys, the values, how many keys count if `has_lengths`, and the program's inputs.
+  explicit Attention(Call& call)
+      : space_(call.space()),
+        depth_(call.number("depth", 1)),
+        width_(call.number("width", 1)),
+        has_lengths_(call.number("has_lengths", 0)),
+        empty_is_zero_(call.number("empty_is_zero", 0)),
+        mask_(call.number("mask", -1)),
+        queries_(call.operand(space_, space_.rows, depth_)),
+        keys_(call.operand(space_, depth_, space_.columns)),
+        values_(call.operand(space_, space_.columns, width_)),
+        lengths_(has_lengths_ ? call.operand(space_, 1, 1, 0, xla::kS32) : Operand{}),
+        program_(call, space_),
+        result_(call.result(space_, width_)) {
+    call.require_adjacent(queries_, depth_);
+    call.times(space_.columns, depth_ + width_);
+    if (!call.require(mask_ < program_.input_count, "the mask is none of the program's inputs")) return;
+    double vectors = double(space_.batches) * most(space_.rows, 4) * divide_up(space_.columns, kLanes);
+    Team team(call, vectors * ((depth_ + width_) / 2.0 + program_.cycles + 8));
+    Index tiles = divide_up(space_.rows, kRows), room = round_up(space_.columns, kWideLanes);
+    Index fitting = most(4, least(kMostTiles, kStripScores / (kRows * room)));
+    strips_ = least(tiles, most(divide_up(tiles, fitting), divide_up(team.size, space_.batches)));
+    pitch_ = room + kPanel;  // So that the rows do not share the cache's sets.
+    Index strip_tiles = divide_up(tiles, strips_), sums = strip_tiles * divide_up(width_, kWidth);
+    Index scores = strip_tiles * kRows * pitch_, keys = depth_ * room, values = round_up(width_, kPanel) * room;
+    Index scratch = sums * sizeof(Tile) + (scores + keys + values) * sizeof(float);
+    team.run(space_.batches * strips_, scratch, [&](Worker& worker, Index task) {
+      State state{Machine(program_), reinterpret_cast<Tile*>(worker.scratch)};
+      state.scores = reinterpret_cast<float*>(state.sums + sums);
+      state.keys.panels = state.scores + scores, state.values.panels = state.keys.panels + keys;
+      do run(task, state);
+      while (worker.take(task));
+    });
+  }
+
+ private:
+  static constexpr Index kMostTiles = 24, kStripScores = 24 << 10;
+  // A mask removes a key if it is false, or adds at most this. Python has checked that false gives -1e9 or less.
+  static constexpr float kRemoving = -1e30f;
+  static constexpr float kFarAboveMasks = -1e8f;
+
+  // The keys or the values of one head, which the next task may use again.
+  struct Packed {
+    float* panels = nullptr;
+    const float* source = nullptr;
+    Index count = 0;
+
+    void select(const float* other) { count *= other == source, source = other; }
+  };
+
+  struct State {
+    Machine machine;
+    Tile* sums;
+    float* scores = nullptr;
+    Packed keys = {}, values = {};
+  };
+
+  struct Strip {
+    Index batch, first_tile, tiles, length;
+    Index ends[kMostTiles];  // For each tile, how many keys its queries may see.
+    float totals[kMostTiles][kRows];
+  };
+
+  Rows rows_of(const Strip& strip, Index tile) const {
+    Index first = (strip.first_tile + tile) * kRows;
+    return {first, int(least(kRows, space_.rows - first))};
+  }
+
+  void run(Index task, State& state) const {
+    Strip strip;
+    Index tiles = divide_up(space_.rows, kRows), at = task % strips_;
+    strip.batch = task / strips_, strip.first_tile = tiles * at / strips_;
+    strip.tiles = tiles * (at + 1) / strips_ - strip.first_tile;
+    strip.length = has_lengths_ ? most(0, least(*lengths_.at<int32_t>(space_, strip.batch), space_.columns)) : space_.columns;
+    state.machine.select_batch(strip.batch);
+    state.keys.select(keys_.at(space_, strip.batch)), state.values.select(values_.at(space_, strip.batch));
+    for (Index tile = 0; tile < strip.tiles; tile++) strip.ends[tile] = unmasked(strip, rows_of(strip, tile));
+    score(strip, 0, strip.tiles, state);
+    for (Index tile = 0; tile < strip.tiles; tile++) {
+      while (!exponentiate(strip, tile, state)) {
+        strip.ends[tile] = strip.length;
+        score(strip, tile, tile + 1, state);
+      }
+    }
+    mix(strip, state);
+  }
+
+  // One past the last key that the mask leaves to any of these queries.
+  Index unmasked(const Strip& strip, const Rows& rows) const {
+    if (mask_ < 0 || program_.inputs[mask_].column != 1) return strip.length;
+    const Operand& mask = program_.inputs[mask_];
+    Index end = 0, start = mask.offset(space_, strip.batch);
+    for (int r = mask.row ? rows.count : 1; r--;) {
+      Index at = start + (rows.first + r) * mask.row;
+      end = mask.type == xla::kPred
+                ? trimmed(static_cast<const uint8_t*>(mask.data) + at, end, strip.length, [](auto x) { return x == 0; })
+                : trimmed(static_cast<const float*>(mask.data) + at, end, strip.length, [](auto x) { return x <= kRemoving; });
+    }
+    return end;
+  }
+
+  template <class T, class Removes>
+  static INLINE Index trimmed(const T* mask, Index floor, Index end, Removes removes) {
+    while (end - kPanel >= floor && __builtin_reduce_and(removes(load<Lanes<T, kPanel>>(mask + end - kPanel)))) end -= kPanel;
+    while (end > floor && removes(mask[end - 1])) end--;
+    return end;
+  }
+
+  void score(const Strip& strip, Index first_tile, Index tile_end, State& state) const {
+    Index end = 0;
+    for (Index tile = first_tile; tile < tile_end; tile++) end = most(end, strip.ends[tile]);
+    const float* queries = queries_.at(space_, strip.batch);
+    Packed& keys = state.keys;
+    for (Index key = 0; key < end; key += kWidth) {
+      // A lone tile uses each key once, so its panels need never leave the L1 cache.
+      bool is_kept = space_.rows > kRows;
+      float* panels = keys.panels + is_kept * key * depth_;
+      if (key >= keys.count) {
+        Index count = least(kWidth, space_.columns - key);
+        pack(keys.source + key * keys_.column, depth_, keys_.row, count, keys_.column, panels, depth_ * kPanel);
+        if (is_kept) keys.count = key + count;
+      }
+      Prefetch next{reinterpret_cast<const char*>(panels + is_kept * kWidth * depth_), Index(depth_ * sizeof(Tile::values[0]) / (kWidth / kPanel)), 64};
+      for (Index tile = first_tile; tile < tile_end; tile++) {
+        if (key >= strip.ends[tile]) continue;
+        Rows rows = rows_of(strip, tile);
+        int columns = least(kWidth, space_.columns - key);
+        Segment segment = segment_of(queries, queries_.row, rows, depth_);
+        multiply(rows.count, columns, &segment, &segment + 1, Panels<float>{panels, depth_ * kPanel}, next, *state.sums, false);
+        state.machine.run(*state.sums, rows, key, columns, state.scores + tile * kRows * pitch_ + key, pitch_);
+        next.step = 0;
+      }
+    }
+  }
+
+  // Turns a tile's scores into weights that are not yet divided by their sum. False if the skipped keys would count.
+  bool exponentiate(Strip& strip, Index tile, State& state) const {
+    Index end = strip.ends[tile], room = round_up(end, kWideLanes);
+    int count = rows_of(strip, tile).count;
+    float *scores = state.scores + tile * kRows * pitch_, peaks[kRows];
+    auto larger = [](auto a, auto b) INLINED { return a > b ? a : b; };  // A NaN shows in its own weight.
+    for (int r = 0; r < count; r++) {
+      float* row = scores + r * pitch_;
+      for (Index at = end / kLanes * kLanes; at < room; at += kLanes) {
+        store(row + at, first_lanes(end - at) ? load(row + at) : Vector(-kInfinity));
+      }
+      Wide peak = -kInfinity;
+      for (Index at = 0; at < room; at += kWideLanes) peak = larger(load<Wide>(row + at), peak);
+      peaks[r] = fold_lanes<kWideLanes>(peak, larger);
+      if (end < strip.length && peaks[r] < kFarAboveMasks) return false;
+    }
+    for (int r = 0; r < count; r++) {
+      float* row = scores + r * pitch_;
+      bool is_empty = empty_is_zero_ && peaks[r] == -kInfinity;
+      Wide peak = is_empty ? 0 : peaks[r], total = 0;
+      for (Index at = 0; at < room; at += kWideLanes) {
+        Wide weight = exp_below_overflow(load<Wide>(row + at) - peak);
+        store(row + at, weight);
+        total += weight;
+      }
+      strip.totals[tile][r] = is_empty || !end ? 1 : fold_lanes<kWideLanes>(total, [](auto a, auto b) INLINED { return a + b; });
+    }
+    return true;
+  }
+
+  Panels<float> values_up_to(Index end, Packed& values) const {
+    if (space_.rows <= kRows && values_.column == 1 && width_ % kLanes == 0) return {values.source, kPanel, values_.row};
+    Index pitch = round_up(space_.columns, kWideLanes) * kPanel;
+    if (end > values.count) {
+      pack(values.source + values.count * values_.row, end - values.count, values_.row, width_, values_.column,
+           values.panels + values.count * kPanel, pitch);
+      values.count = end;
+    }
+    return {values.panels, pitch};
+  }
+
+  void mix(const Strip& strip, State& state) const {
+    Index end = 1, across = divide_up(width_, kWidth);
+    for (Index tile = 0; tile < strip.tiles; tile++) end = most(end, strip.ends[tile]);
+    const Panels<float> values = values_up_to(end, state.values);
+    float* result = result_.at(space_, strip.batch);
+    for (Index start = 0; start < end; start += kMixedKeys) {
+      for (Index column = 0; column < width_; column += kWidth) {
+        int columns = least(kWidth, width_ - column);
+        bool is_last = column + kWidth >= width_;
+        const float* next = is_last ? values.from(start + kMixedKeys, 0).data : values.from(start, column + kWidth).data;
+        Index step = divide_up(values.step * sizeof(float), strip.tiles);
+        for (Index tile = 0; tile < strip.tiles; tile++) {
+          Index length = least(kMixedKeys, strip.ends[tile] - start);
+          if (start && length <= 0) continue;
+          Rows rows = rows_of(strip, tile);
+          Tile& sums = state.sums[tile * across + column / kWidth];
+          Segment segment = segment_of(state.scores + start, pitch_, {tile * kRows, rows.count}, length);
+          Prefetch prefetch{reinterpret_cast<const char*>(next) + tile * length * step, Index(values.pitch * sizeof(float)), step};
+          multiply(rows.count, columns, &segment, &segment + 1, values.from(start, column), prefetch, sums, start > 0);
+          for (int r = 0; r < rows.count && start + length == strip.ends[tile]; r++) {
+            float* to = result + (rows.first + r) * result_.row + column;
+            for (int at = 0; at < columns; at += kLanes) {
+              store_first(to + at, load(sums.values[r] + at) / strip.totals[tile][r], columns - at);
+            }
+          }
+        }
+      }
+    }
+  }
+
+  static constexpr Index kMixedKeys = 256;
+
+  const Space space_;
+  const Index depth_, width_;  // Of a key, and of a value.
+  const bool has_lengths_;
+  const bool empty_is_zero_;  // Whether a query whose scores are all -inf gives zeros, and not NaN.
+  const Index mask_;          // Which of the program's inputs, or -1.
+  const Operand queries_, keys_, values_, lengths_;
+  const Program program_;
+  const Operand result_;
+  Index strips_, pitch_;
+};
+
+inline void attention(Call& call) { Attention{call}; }

@@ -1,0 +1,225 @@
+// Rows times a matrix, in blocks that stay in the cache, with a program applied to each finished tile.
+#pragma once
+
+#include "multiply.h"
+#include "threads.h"
+
+// Splits rows into tiles of nearly equal size, since a tile of one or two rows takes as long as one of four.
+class EvenTiles {
+ public:
+  explicit EvenTiles(Index rows) : count(divide_up(rows, kRows)), size_(rows / count), larger_(rows % count) {}
+
+  Index count;
+
+  Rows operator[](Index at) const { return {at * size_ + least(at, larger_), int(size_ + (at < larger_))}; }
+
+ private:
+  Index size_, larger_;
+};
+
+// The right side of a product: panels, or a matrix of floats that is packed block by block.
+struct Weights {
+  Operand operand;
+  Index depth;
+  bool has_panels;
+
+  Weights(Call& call, const Space& space, Index depth, Index beyond = 0)
+      : depth(depth), has_panels(call.number("panels", 0)) {
+    if (!has_panels) {
+      operand = call.operand(space, depth, space.columns, beyond);
+      return;
+    }
+    operand = call.any_operand(space, divide_up(space.columns, kPanel), call.times(depth, kPanel), beyond);
+    call.require_adjacent(operand, kPanel);
+  }
+};
+
+// `Left` has `tiles`, each of which is `rows(tile)`. Its `segments` says where their values are. Where `has_padding`,
+// some of those are zeros that must not meet a weight that is not finite.
+template <class Left, class T>
+class Product {
+ public:
+  Product(Call& call, const Left& left, const Weights& weights, const Program& program, const Operand& result)
+      : left_(left), weights_(weights), program_(program), result_(result), space_(program.space) {
+    double vectors = double(space_.batches) * most(space_.rows, 4) * divide_up(space_.columns, kLanes);
+    Team team(call, vectors * (weights.depth / 2.0 + program.cycles));
+    plan(team.wanted_tasks());
+    Index sums = weights.depth > kBlockDepth ? task_tiles_ * task_columns_ / kWidth : 1;
+    Index packed = weights.has_panels ? 0 : block_depth_ * task_columns_;
+    team.run(tasks_, sums * sizeof(Tile) + packed * sizeof(float) + left.most_segments() * sizeof(Segment),
+             [&](Worker& worker, Index task) {
+               State state{Machine(program), reinterpret_cast<Tile*>(worker.scratch)};
+               state.packed = reinterpret_cast<float*>(state.sums + sums);
+               state.segments = reinterpret_cast<Segment*>(state.packed + packed);
+               do run(task, state);
+               while (worker.take(task));
+             });
+  }
+
+ private:
+  static constexpr Index kBlockWeights = 32 << 10;  // With the next block and a task's rows, they fit in the L2 cache.
+  static constexpr Index kTaskTiles = 16, kSharedCacheWeights = 1 << 20;
+
+  struct State {
+    Machine machine;
+    Tile* sums;
+    float* packed = nullptr;
+    Segment* segments = nullptr;
+    const T* packed_from = nullptr;
+    Index packed_size = 0;
+    bool is_finite = true;
+  };
+
+  struct Task {
+    Index batch, tile, tiles, column, columns;
+    const T* weights;  // At its first column.
+  };
+
+  void plan(Index wanted) {
+    block_depth_ = least(weights_.depth, kBlockDepth);
+    Index across = divide_up(space_.columns, kWidth), down = left_.tiles;
+    across_ = divide_up(across, most(1, kBlockWeights / block_depth_ / kWidth));
+    down_ = divide_up(down, weights_.has_panels ? kTaskTiles : 4 * kTaskTiles);
+    // More tasks come from cutting the larger operand, so that no two threads read the same part of it.
+    Index missing = divide_up(wanted, space_.batches * across_ * down_);
+    if (space_.rows > space_.columns) down_ = least(down, down_ * missing);
+    across_ = least(across, across_ * divide_up(wanted, space_.batches * across_ * down_));
+    down_ = least(down, down_ * divide_up(wanted, space_.batches * across_ * down_));
+    task_columns_ = divide_up(across, across_) * kWidth, task_tiles_ = divide_up(down, down_);
+    tasks_ = space_.batches * across_ * down_;
+    keeps_weights_ = !weights_.has_panels || space_.rows < space_.columns ||
+                     weights_.depth * space_.columns > kSharedCacheWeights;
+  }
+
+  Task task_at(Index number) const {
+    Index batch = number / (across_ * down_), at = number % (across_ * down_);
+    Index x = keeps_weights_ ? at / down_ : at % across_, y = keeps_weights_ ? at % down_ : at / across_;
+    Index tile = left_.tiles * y / down_, across = divide_up(space_.columns, kWidth);
+    Index column = across * x / across_ * kWidth, end = least(across * (x + 1) / across_ * kWidth, space_.columns);
+    const Operand& operand = weights_.operand;
+    Index start = weights_.has_panels ? column / kPanel * operand.row : column * operand.column;
+    return {batch, tile, left_.tiles * (y + 1) / down_ - tile, column, end - column, operand.at<T>(space_, batch) + start};
+  }
+
+  Panels<T> block(const Task& task, Index start, Index depth, State& state) const {
+    const Operand& operand = weights_.operand;
+    if constexpr (__is_same(T, float)) {
+      if (!weights_.has_panels) {
+        const float* from = task.weights + start * operand.row;
+        Index size = task.columns * (kBlockDepth + 1) + depth;
+        if (from != state.packed_from || size != state.packed_size) {
+          pack(from, depth, operand.row, task.columns, operand.column, state.packed, depth * kPanel);
+          state.is_finite = !left_.has_padding() || are_finite(state.packed, depth * round_up(task.columns, kPanel));
+        }
+        state.packed_from = from, state.packed_size = size;
+        return {state.packed, depth * kPanel};
+      }
+    }
+    return {task.weights + start * kPanel, operand.row};
+  }
+
+  static bool are_finite(const float* values, Index count) {
+    Bits all = -1;
+    for (Index at = 0; at < count; at += kLanes) all &= __builtin_elementwise_abs(load(values + at)) < kInfinity;
+    return __builtin_reduce_and(all);
+  }
+
+  void run(Index number, State& state) const {
+    const Task task = task_at(number);
+    const T* next_task = task_at(least(number + 1, tasks_ - 1)).weights;
+    const float* left = left_.operand.at(space_, task.batch);
+    float* result = result_.at(space_, task.batch) + task.column;
+    state.machine.select_batch(task.batch);
+    for (Index start = 0; start < weights_.depth; start += kBlockDepth) {
+      Index depth = least(kBlockDepth, weights_.depth - start);
+      bool is_last = start + depth == weights_.depth;
+      const Panels<T> panels = block(task, start, depth, state);
+      // Each tile of rows asks for its share of the next block, so that memory is read while we compute.
+      const T* next = is_last ? next_task : panels.data + depth * kPanel;
+      bool fetches = weights_.has_panels && next != panels.data;
+      Index next_depth = least(kBlockDepth, weights_.depth - (is_last ? 0 : start + depth));
+      Index step = fetches ? least(divide_up(next_depth * kPanel * sizeof(T), depth * task.tiles), 64) : 0;
+      Tile* sums = state.sums;
+      for (Index tile = 0; tile < task.tiles; tile++) {
+        const Rows rows = left_.rows(task.tile + tile);
+        const Segment* end = state.is_finite ? left_.segments(left, rows, start, depth, state.segments) : nullptr;
+        for (Index column = 0; column < task.columns && rows.count; column += kWidth) {
+          int columns = least(kWidth, task.columns - column);
+          const Panels<T> own = panels.from(0, column);
+          const char* ahead = reinterpret_cast<const char*>(fetches ? next + (own.data - panels.data) : own.data);
+          Prefetch prefetch{ahead + tile * depth * step, Index(panels.pitch * sizeof(T)), step};
+          if (end) {
+            multiply(rows.count, columns, state.segments, end, own, prefetch, *sums, start > 0);
+          } else {
+            multiply_apart(left, rows, columns, start, depth, own, state.segments, *sums);
+          }
+          if (is_last) {
+            float* to = result + rows.first * result_.row + column;
+            state.machine.run(*sums, rows, task.column + column, columns, to, result_.row * rows.step);
+          }
+          sums += weights_.depth > kBlockDepth;
+        }
+      }
+    }
+  }
+
+  // A row alone has no segments in the padding.
+  OUTLINED void multiply_apart(const float* left, const Rows& rows, int columns, Index start, Index depth,
+                               const Panels<T>& panels, Segment* segments, Tile& sums) const {
+    for (int r = 0; r < rows.count; r++) {
+      Tile one;
+      memcpy(one.values[0], sums.values[r], sizeof one.values[0]);
+      const Segment* end = left_.segments(left, {rows.first + r * rows.step, 1}, start, depth, segments);
+      multiply(1, columns, segments, end, panels, {reinterpret_cast<const char*>(&one)}, one, start > 0);
+      memcpy(sums.values[r], one.values[0], sizeof one.values[0]);
+    }
+  }
+
+  const Left& left_;
+  const Weights& weights_;
+  const Program& program_;
+  const Operand& result_;
+  const Space& space_;
+  Index block_depth_, across_, down_, task_columns_, task_tiles_, tasks_;
+  bool keeps_weights_;  // Whether neighbouring tasks share their weights, and not their rows.
+};
+
+class MatrixRows {
+  EvenTiles even_;
+
+ public:
+  MatrixRows(const Operand& operand, Index rows) : even_(rows), operand(operand), tiles(even_.count) {}
+
+  const Operand& operand;
+  Index tiles;
+
+  Rows rows(Index tile) const { return even_[tile]; }
+  bool has_padding() const { return false; }
+  Index most_segments() const { return 1; }
+
+  Segment* segments(const float* matrix, const Rows& rows, Index start, Index depth, Segment* to) const {
+    *to = segment_of(matrix + start, operand.row, rows, depth);
+    return to + 1;
+  }
+};
+
+// Operands: the left matrix, the weights, an index if the weights are one of a `stack`, and the program's inputs.
+inline void product(Call& call) {
+  Space space = call.space();
+  Index depth = call.number("depth", 1), stack[2] = {1, 0};  // How many there are, and how far apart.
+  bool is_stacked = call.numbers("stack").count && call.read("stack", stack, 2, 1);
+  Operand left = call.operand(space, space.rows, depth);
+  call.require_adjacent(left, depth);
+  Weights weights(call, space, depth, call.times(stack[0] - 1, stack[1]));
+  Operand index = is_stacked ? call.operand(space, 1, 1, 0, xla::kS32) : Operand{};
+  Program program(call, space);
+  Operand result = call.result(space, space.columns);
+  xla::DataType type = weights.operand.type;
+  if (!call.require(type == xla::kF32 || type == xla::kBF16 || type == xla::kS8, "the weights have the wrong type")) return;
+  Index chosen = is_stacked ? most(0, least(*static_cast<int32_t*>(index.data), stack[0] - 1)) : 0;
+  weights.operand.data = static_cast<char*>(weights.operand.data) + chosen * stack[1] * bytes_of(type);
+  MatrixRows rows(left, space.rows);
+  if (type == xla::kF32) Product<MatrixRows, float>(call, rows, weights, program, result);
+  if (type == xla::kBF16) Product<MatrixRows, Bfloat16>(call, rows, weights, program, result);
+  if (type == xla::kS8) Product<MatrixRows, int8_t>(call, rows, weights, program, result);
+}
