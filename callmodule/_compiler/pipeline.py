@@ -206,12 +206,12 @@ def specializing(module: ir.Module, request: Request, specs: Sequence[Spec] = ()
 
 
 def tuning_for_cpu(module: ir.Module, tuning: Tuning, has_kernels: bool) -> Iterator[Pass]:
-    from callmodule._compiler.passes.cpu import channels_last, drop_identities, fold_padding, unroll_loops, use_kernels
+    from callmodule._compiler.passes.cpu import channels_last, drop_identities, fold_padding, keep_tables, unroll_loops, use_kernels
 
     if has_kernels and ir.walk(module, "stablehlo.while"):
         yield from (unroll_loops.UnrollLoops(), drop_identities.DropIdentities())
     if has_kernels:
-        yield fold_padding.FoldPadding()
+        yield from (fold_padding.FoldPadding(), keep_tables.KeepTables())
     if not tuning.strict_numerics:
         yield channels_last.ChannelsLast()
     if has_kernels:

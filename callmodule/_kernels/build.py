@@ -34,7 +34,7 @@ INSTRUCTION_SETS = {
 MACHINE = {"arm64": "aarch64"}.get(platform.machine(), platform.machine())
 _SYSTEMS = {"linux": "linux-gnu.2.17", "darwin": "macos.11.0"}
 # Only the multiply-adds that the source names are fused, so that every set gives the same sums.
-_FLAGS = ("-std=c++20", "-O2", "-ffp-contract=off", "-fno-exceptions", "-fno-rtti", "-fno-stack-protector")
+_FLAGS = ("-std=c++20", "-O2", "-ffp-contract=off", "-fno-exceptions", "-fno-rtti", "-fno-stack-protector", "-fomit-frame-pointer")
 _WARNINGS = ("-Wall", "-Wextra", "-Wno-psabi", "-Wno-missing-designated-field-initializers", "-Werror")
 
 

@@ -21,8 +21,8 @@ class Fixed:
         pending = [value]
         while pending:
             top = pending[-1]
-            op = ir.producer_named(top, "constant", *_OPS)
-            if op is None or len(op.regions) or ir.element_count(top.type) is None:
+            op = ir.producer_named(top, "constant", "reduce", *_OPS)
+            if op is None or (len(op.regions) and not ir.reducer_name(op)) or ir.element_count(top.type) is None:
                 self._known[pending.pop()] = ir.weight_of(ir.producer(top)) is not None
                 continue
             answers = [self._known.get(operand) for operand in op.operands]

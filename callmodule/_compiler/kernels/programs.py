@@ -13,8 +13,10 @@ from callmodule._compiler.kernels.views import Unfit, View
 OPCODES = (
     *("load", "save", "add", "subtract", "subtract_from", "multiply", "divide", "divide_into", "maximum", "minimum"),
     *("at_least", "at_most", "and", "or", "xor", "LT", "LE", "GT", "GE", "EQ"),
-    *("square", "sqrt", "exponential", "log", "tanh", "erf", "erfc"),
+    *("square", "rectify", "sqrt", "exponential", "log", "tanh", "erf", "erfc"),
 )
+_HEAD = ("subtract", "multiply", "multiply", "add", "add", "rectify", "at_least", "at_most")
+_RESIDUAL = 4
 _ENDINGS = ("keep", "sum", "max")
 _MOST_INPUTS, _MOST_CONSTANTS, _MOST_TEMPORARIES = 16, 48, 16
 
@@ -63,6 +65,8 @@ def _primitive(formula: Formula, name: str, *operands: Node) -> Node:
             return lowered("not", node("EQ", a, b))
         case "power", b:
             return node("square", a) if b.number == 2 else node("multiply", node("square", a), a)
+        case "multiply", b if b.number is not None and a.name == "xor" and is_number(a.operands[1], -0.0):
+            return node("multiply", a.operands[0], number(-b.number))
         case "multiply", b if a is b:
             return node("square", a)
         case "clamp", x, high:
@@ -73,8 +77,9 @@ def _primitive(formula: Formula, name: str, *operands: Node) -> Node:
             return node("xor", node("and", node("xor", chosen, other), a), other)
         case (("maximum" | "minimum"), b):
             x, bound = (a, b) if a.number is None else (b, a)
-            zero = -0.0 if name == "maximum" else 0.0
-            if bound.number is not None and not (math.isnan(bound.number) or is_number(bound, zero)):
+            if name == "maximum" and is_number(bound, 0):
+                return node("rectify", x, bound)
+            if bound.number and not math.isnan(bound.number):
                 return node("at_least" if name == "maximum" else "at_most", x, bound)
     return node(name, *operands)
 
@@ -92,24 +97,40 @@ class _Writer:
         self._slots = {node: at for at, node in enumerate([*self._inputs, *self._constants])}
         self._first_temporary = len(self._slots)
         self._free = list(range(len(self._slots), len(self._slots) + _MOST_TEMPORARIES))[::-1]
-        self._anchors = [node for node in every if node.name == "anchor"]
+        anchors = [node for node in every if node.name == "anchor"]
+        if len(anchors) > 1:
+            raise Unfit("its result is combined with itself in another order")
+        self._anchor = next(iter(anchors), None)
+        self._users = {node: [other for other in every if node in other.operands] for node in every}
         self._statistics = _statistics(every)
         self._steps: list[int] = []
 
     def program(self) -> Program:
-        if len(self._anchors) > 1:
-            raise Unfit("its result is combined with itself in another order")
         stages = []
         for node in self._statistics:
             ending = node.name if node.name in _ENDINGS else "keep"
             self._write_stage(node if ending == "keep" else node.operands[0])
             self._slots[node] = self._temporary()
             stages += [len(self._steps) // 2, _ENDINGS.index(ending), self._slots[node] - self._first_temporary]
+        head, self._anchor = self._head(self._anchor) if self._anchor else ([-1] * len(_HEAD), None)
         self._write_stage(self._root)
         bits = [-1 if node.number is None else np.float32(node.number).view(np.uint32) for node in self._constants]
-        attributes = {"steps": self._steps, "constants": list(map(int, bits)), "stages": stages}
+        attributes = {"head": head, "steps": self._steps, "constants": list(map(int, bits)), "stages": stages}
         inputs = [node.view for node in self._inputs if node.view]
         return Program(inputs, {name: numbers for name, numbers in attributes.items() if numbers})
+
+    def _head(self, held: Node) -> tuple[list[int], Node]:
+        """The slots of the steps that `Head` takes, and the value that the tile holds after them."""
+        slots = [-1] * len(_HEAD)
+        for at, name in enumerate(_HEAD):
+            if len(users := self._users[held]) != 1 or users[0].name != name:
+                continue
+            first, second = users[0].operands
+            other = second if first is held else first
+            is_by_column = other.view is None or views.is_repeated(other.view.axes[-2])
+            if other in self._slots and (first is held or name != "subtract") and (is_by_column or at == _RESIDUAL):
+                slots[at], held = self._slots[other], users[0]
+        return slots, held
 
     def _temporary(self) -> int:
         if not self._free:
@@ -117,7 +138,7 @@ class _Writer:
         return self._free.pop()
 
     def _write_stage(self, root: Node) -> None:
-        steps = _ordered(root, {*self._slots}, next(iter(self._anchors), None))
+        steps = _ordered(root, {*self._slots}, self._anchor)
         last_reads = {node: at for at, (opcode, node) in enumerate(steps) if opcode != "save"}
         own: dict[Node | None, int] = {}
         for at, (opcode, node) in enumerate(steps):
@@ -158,7 +179,7 @@ def _ordered(root: Node, saved: set[Node], held: Node | None) -> list[tuple[str,
             if first not in saved and second not in saved:
                 bring(second)
             is_swapped = second is not first and (second not in saved or (second is held and first in saved))
-            is_swapped &= node.name not in ("at_least", "at_most")
+            is_swapped &= node.name not in ("at_least", "at_most", "rectify")
             bring(second if is_swapped else first)
             slot = None if len(node.operands) == 1 else first if is_swapped else second
             steps.append((_SWAPPED.get(node.name, node.name) if is_swapped else node.name, slot))

@@ -90,6 +90,11 @@ def convolution(op: ir.Op) -> Call:
     attributes |= {"channels": [kernel.type.shape[inputs]], "panels": [int(found is not None)]}
     pixels = [numbers.output_batch_dimension, *numbers.output_spatial_dimensions]
     sums = _in_groups(views.whole(op.result).grouped(pixels, [numbers.output_feature_dimension]), groups)
+    window, each_pixel = ir.window(op), images.grouped(range(len(taps) + 1), [-1])
+    is_pointwise = window.is_plain and not any(map(any, window.padding)) and set(window.strides) == {1}
+    if is_pointwise and not _is_depthwise(op) and len(each_pixel.axes[0]) <= 1 and all(kernel.type.shape[at] == 1 for at in taps):
+        numbers_of_product = {"depth": attributes["channels"], "panels": attributes["panels"]}
+        return _planned(op, "product", sums, [_in_groups(each_pixel, groups), weights], numbers_of_product)
     operands = [_in_groups(images.grouped([0], [-1]), groups), weights]
     return _planned(op, "depthwise" if _is_depthwise(op) else "convolution", sums, operands, attributes)
 

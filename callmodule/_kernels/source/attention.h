@@ -31,7 +31,7 @@ class Attention {
     strips_ = least(tiles, most(divide_up(tiles, fitting), divide_up(team.size, space_.batches)));
     pitch_ = room + kPanel;  // So that the rows do not share the cache's sets.
     Index strip_tiles = divide_up(tiles, strips_), sums = strip_tiles * divide_up(width_, kWidth);
-    Index scores = strip_tiles * kRows * pitch_, keys = depth_ * room, values = round_up(width_, kPanel) * room;
+    Index scores = strip_tiles * kRows * pitch_, keys = depth_ * room, values = round_up(width_, kPanel) * round_up(room, kMixedKeys);
     Index scratch = sums * sizeof(Tile) + (scores + keys + values) * sizeof(float);
     team.run(space_.batches * strips_, scratch, [&](Worker& worker, Index task) {
       State state{Machine(program_), reinterpret_cast<Tile*>(worker.scratch)};
@@ -64,19 +64,19 @@ class Attention {
     Packed keys = {}, values = {};
   };
 
-  struct Strip {
+  struct Queries {
     Index batch, first_tile, tiles, length;
     Index ends[kMostTiles];  // For each tile, how many keys its queries may see.
     float totals[kMostTiles][kRows];
   };
 
-  Rows rows_of(const Strip& strip, Index tile) const {
+  Rows rows_of(const Queries& strip, Index tile) const {
     Index first = (strip.first_tile + tile) * kRows;
     return {first, int(least(kRows, space_.rows - first))};
   }
 
   void run(Index task, State& state) const {
-    Strip strip;
+    Queries strip;
     Index tiles = divide_up(space_.rows, kRows), at = task % strips_;
     strip.batch = task / strips_, strip.first_tile = tiles * at / strips_;
     strip.tiles = tiles * (at + 1) / strips_ - strip.first_tile;
@@ -95,7 +95,7 @@ class Attention {
   }
 
   // One past the last key that the mask leaves to any of these queries.
-  Index unmasked(const Strip& strip, const Rows& rows) const {
+  Index unmasked(const Queries& strip, const Rows& rows) const {
     if (mask_ < 0 || program_.inputs[mask_].column != 1) return strip.length;
     const Operand& mask = program_.inputs[mask_];
     Index end = 0, start = mask.offset(space_, strip.batch);
@@ -115,35 +115,46 @@ class Attention {
     return end;
   }
 
-  void score(const Strip& strip, Index first_tile, Index tile_end, State& state) const {
+  void score(const Queries& strip, Index first_tile, Index tile_end, State& state) const {
     Index end = 0;
     for (Index tile = first_tile; tile < tile_end; tile++) end = most(end, strip.ends[tile]);
     const float* queries = queries_.at(space_, strip.batch);
     Packed& keys = state.keys;
-    for (Index key = 0; key < end; key += kWidth) {
-      // A lone tile uses each key once, so its panels need never leave the L1 cache.
-      bool is_kept = space_.rows > kRows;
+    // A lone tile uses each key once, so its panels need never leave the L1 cache.
+    bool is_kept = space_.rows > kRows;
+    Index block = round_up(divide_up(kBlockKeyFloats, depth_), kWidth), pitch = depth_ * kPanel;
+    for (Index key = 0; key < end; key += block) {
       float* panels = keys.panels + is_kept * key * depth_;
       if (key >= keys.count) {
-        Index count = least(kWidth, space_.columns - key);
-        pack(keys.source + key * keys_.column, depth_, keys_.row, count, keys_.column, panels, depth_ * kPanel);
+        Index count = least(block, space_.columns - key);
+        pack(keys.source + key * keys_.column, depth_, keys_.row, count, keys_.column, panels, pitch);
         if (is_kept) keys.count = key + count;
       }
-      Prefetch next{reinterpret_cast<const char*>(panels + is_kept * kWidth * depth_), Index(depth_ * sizeof(Tile::values[0]) / (kWidth / kPanel)), 64};
-      for (Index tile = first_tile; tile < tile_end; tile++) {
+      const char* next = reinterpret_cast<const char*>(panels + is_kept * block * depth_);
+      Index step = divide_up(64, tile_end - first_tile);
+      for (Index tile = first_tile; tile < tile_end; tile++, next += depth_ * step) {
         if (key >= strip.ends[tile]) continue;
         Rows rows = rows_of(strip, tile);
-        int columns = least(kWidth, space_.columns - key);
         Segment segment = segment_of(queries, queries_.row, rows, depth_);
-        multiply(rows.count, columns, &segment, &segment + 1, Panels<float>{panels, depth_ * kPanel}, next, *state.sums, false);
-        state.machine.run(*state.sums, rows, key, columns, state.scores + tile * kRows * pitch_ + key, pitch_);
-        next.step = 0;
+        state.machine.select_rows(rows);
+        Index columns = least(least(block, space_.columns - key), round_up(strip.ends[tile] - key, kLanes));
+        multiply<float>(rows.count, {.segments = &segment,
+                                     .end = &segment + 1,
+                                     .panels = {panels, pitch},
+                                     .columns = columns,
+                                     .prefetch = {next, pitch * 4, step},
+                                     .sums = state.sums,
+                                     .is_first = true,
+                                     .machine = &state.machine,
+                                     .column = key,
+                                     .result = state.scores + tile * kRows * pitch_ + key,
+                                     .pitch = pitch_});
       }
     }
   }
 
   // Turns a tile's scores into weights that are not yet divided by their sum. False if the skipped keys would count.
-  bool exponentiate(Strip& strip, Index tile, State& state) const {
+  bool exponentiate(Queries& strip, Index tile, State& state) const {
     Index end = strip.ends[tile], room = round_up(end, kWideLanes);
     int count = rows_of(strip, tile).count;
     float *scores = state.scores + tile * kRows * pitch_, peaks[kRows];
@@ -172,48 +183,44 @@ class Attention {
     return true;
   }
 
-  Panels<float> values_up_to(Index end, Packed& values) const {
-    if (space_.rows <= kRows && values_.column == 1 && width_ % kLanes == 0) return {values.source, kPanel, values_.row};
-    Index pitch = round_up(space_.columns, kWideLanes) * kPanel;
-    if (end > values.count) {
-      pack(values.source + values.count * values_.row, end - values.count, values_.row, width_, values_.column,
-           values.panels + values.count * kPanel, pitch);
-      values.count = end;
+  // One block of keys, from `start`. A lone tile has no use for those before it.
+  Panels<float> values_between(Index start, Index end, Packed& values) const {
+    bool is_kept = space_.rows > kRows;
+    Panels<float> panels{values.panels + is_kept * start * round_up(width_, kPanel), least(kMixedKeys, space_.columns) * kPanel};
+    if (Index done = most(start, values.count); done < end) {
+      pack(values.source + done * values_.row, end - done, values_.row, width_, values_.column,
+           const_cast<float*>(panels.from(done - start, 0).data), panels.pitch);
+      if (is_kept) values.count = end;
     }
-    return {values.panels, pitch};
+    return panels;
   }
 
-  void mix(const Strip& strip, State& state) const {
+  void mix(const Queries& strip, State& state) const {
     Index end = 1, across = divide_up(width_, kWidth);
     for (Index tile = 0; tile < strip.tiles; tile++) end = most(end, strip.ends[tile]);
-    const Panels<float> values = values_up_to(end, state.values);
     float* result = result_.at(space_, strip.batch);
     for (Index start = 0; start < end; start += kMixedKeys) {
-      for (Index column = 0; column < width_; column += kWidth) {
-        int columns = least(kWidth, width_ - column);
-        bool is_last = column + kWidth >= width_;
-        const float* next = is_last ? values.from(start + kMixedKeys, 0).data : values.from(start, column + kWidth).data;
-        Index step = divide_up(values.step * sizeof(float), strip.tiles);
-        for (Index tile = 0; tile < strip.tiles; tile++) {
-          Index length = least(kMixedKeys, strip.ends[tile] - start);
-          if (start && length <= 0) continue;
-          Rows rows = rows_of(strip, tile);
-          Tile& sums = state.sums[tile * across + column / kWidth];
-          Segment segment = segment_of(state.scores + start, pitch_, {tile * kRows, rows.count}, length);
-          Prefetch prefetch{reinterpret_cast<const char*>(next) + tile * length * step, Index(values.pitch * sizeof(float)), step};
-          multiply(rows.count, columns, &segment, &segment + 1, values.from(start, column), prefetch, sums, start > 0);
-          for (int r = 0; r < rows.count && start + length == strip.ends[tile]; r++) {
-            float* to = result + (rows.first + r) * result_.row + column;
-            for (int at = 0; at < columns; at += kLanes) {
-              store_first(to + at, load(sums.values[r] + at) / strip.totals[tile][r], columns - at);
-            }
+      const Panels<float> values = values_between(start, least(start + kMixedKeys, end), state.values);
+      const char* next = reinterpret_cast<const char*>(values.data + kMixedKeys * round_up(width_, kPanel));
+      Index step = start + kMixedKeys < state.values.count ? divide_up(64, strip.tiles) : 0;
+      for (Index tile = 0; tile < strip.tiles; tile++, next += kMixedKeys * step) {
+        Index length = least(kMixedKeys, strip.ends[tile] - start);
+        if (start && length <= 0) continue;
+        Rows rows = rows_of(strip, tile);
+        Tile* sums = state.sums + tile * across;
+        Segment segment = segment_of(state.scores + start, pitch_, {tile * kRows, rows.count}, length);
+        multiply<float>(rows.count, {&segment, &segment + 1, values, width_, {next, values.pitch * 4, step}, sums, start == 0});
+        for (int r = 0; r < rows.count && start + length == strip.ends[tile]; r++) {
+          float* to = result + (rows.first + r) * result_.row;
+          for (Index at = 0; at < width_; at += kLanes) {
+            store_first(to + at, load(sums[at / kWidth].values[r] + at % kWidth) / strip.totals[tile][r], width_ - at);
           }
         }
       }
     }
   }
 
-  static constexpr Index kMixedKeys = 256;
+  static constexpr Index kMixedKeys = 256, kBlockKeyFloats = 4 << 10;
 
   const Space space_;
   const Index depth_, width_;  // Of a key, and of a value.

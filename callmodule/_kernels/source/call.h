@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string.h>
+#include <sys/mman.h>
 
 #include "vector.h"
 #include "xla.h"
@@ -44,6 +45,22 @@ struct Operand {
 };
 
 inline int bytes_of(xla::DataType type) { return type == xla::kPred || type == xla::kS8 ? 1 : type == xla::kBF16 ? 2 : 4; }
+
+inline Index elements_of(const xla::Buffer& buffer) {
+  Index count = 1;
+  for (Index axis = 0; axis < buffer.rank; axis++) count *= buffer.sizes[axis];
+  return count;
+}
+
+// Large temporaries are new memory in every call, and a fault for each small page can take a tenth of the time.
+inline void ask_for_huge_pages([[maybe_unused]] const xla::Buffer& buffer) {
+#ifdef MADV_HUGEPAGE
+  constexpr Index kHugePage = 2 << 20;
+  Index start = Index(buffer.data), end = (start + elements_of(buffer) * 4) / kHugePage * kHugePage;
+  start = round_up(start, kHugePage);
+  if (start < end) madvise(reinterpret_cast<void*>(start), end - start, MADV_HUGEPAGE);
+#endif
+}
 
 class Call {
  public:
@@ -128,6 +145,7 @@ class Call {
     Operand found = view(frame.results, 0, space, space.rows, columns, 0);
     require(found.type == xla::kF32, "the result must be float32");
     require_adjacent(found, columns);
+    if (!problem) ask_for_huge_pages(*frame.results.items[0]);
     return found;
   }
 
@@ -144,14 +162,13 @@ class Call {
     if (!require(read_ + length <= views_.count, "`views` is too short")) return found;
     const xla::Buffer& buffer = *buffers.items[at];
     const Index* view = views_.items + (read_ += length) - length;
-    Index elements = 1, last = view[0] + beyond;
-    for (Index axis = 0; axis < buffer.rank; axis++) elements *= buffer.sizes[axis];
+    Index last = view[0] + beyond;
     for (Index i = 0; i < length; i++) require(view[i] >= 0, "an offset or a stride is negative");
     for (int axis = 0; axis < space.batch_axes; axis++) {
       last += times(space.batch_sizes[axis] - 1, found.batch_strides[axis] = view[1 + axis]);
     }
     last += times(rows - 1, found.row = view[length - 2]) + times(columns - 1, found.column = view[length - 1]);
-    if (!require(last < elements, "a view does not fit in its array")) return found;
+    if (!require(last < elements_of(buffer), "a view does not fit in its array")) return found;
     found.type = buffer.type;
     found.data = static_cast<char*>(buffer.data) + view[0] * bytes_of(buffer.type);
     return found;

@@ -36,13 +36,23 @@ class Channelwise {
 
   // One of a window's lines, or one of its columns, that meets the image.
   struct Tap {
-    Index offset, depth;  // In the image, for the tile's first row; and in the weights.
+    Index offset, weights;  // In the image, for the tile's first row; and in a panel.
     unsigned rows;        // A bit for each row of the tile that it meets.
   };
 
   struct Taps {
     const Tap *lines, *columns, *end;
     Index pitch;  // In the image, between the tile's rows.
+  };
+
+  // The rows of one tile, with all their channels.
+  struct Line {
+    Taps taps;
+    const float* image;
+    Panels<float> panels;
+    Machine& machine;
+    float* result;
+    Index pitch;
   };
 
   template <class Body>
@@ -65,38 +75,62 @@ class Channelwise {
       const float* image = windows_.operand.at(space_, 0) + line / down.steps * windows_.operand.row;
       Tap* columns = lines;
       for (Index tap = 0, y = line % down.steps; tap < down.window; tap++) {
-        if (Index at = down.source(y, tap); at >= 0) *columns++ = {at * down.pitch, tap * across.window * Kind, 0};
+        if (Index at = down.source(y, tap); at >= 0) *columns++ = {at * down.pitch, tap * across.window * Kind * panels.step, 0};
       }
       for (; tile < least(part.tile_end, first_tile + windows_.tiles_in_line); tile++) {
         Rows rows = windows_.tile_in_line(tile - first_tile);
         Index pitch = across.stride * across.pitch;
-        Taps taps{lines, columns, find_columns(rows, Kind, pitch, columns), pitch};
+        Taps taps{lines, columns, find_columns(rows, Kind * panels.step, pitch, columns), pitch};
         rows.first += line * across.steps;
         float* to = result_.at(space_, 0) + rows.first * result_.row;
-        for (Index column = part.column; column < part.column_end && rows.count; column += kWidth) {
-          Tile sums;
-          int count = least(kWidth, part.column_end - column), whole = count / kLanes * kLanes;
-          if (whole) {
-            with_constant<kVectors>(whole / kLanes, [&]<int W>() INLINED {
-              combine<Kind, W, false>(taps, image + column, panels.from(0, column), kLanes, sums.values[0]);
-            });
-          }
-          if (whole < count) {
-            combine<Kind, 1, true>(taps, image + column + whole, panels.from(0, column + whole), count - whole,
-                                   sums.values[0] + whole);
-          }
-          machine.run(sums, rows, column, count, to + column, result_.row * rows.step);
-        }
+        if (!rows.count) continue;
+        machine.select_rows(rows);
+        Line strip{taps, image, panels, machine, to, result_.row * rows.step};
+        Index whole = part.column + (part.column_end - part.column) / kWidth * kWidth;
+        with_constant<kRows>(rows.count, [&]<int R>() INLINED { combine_tiles<Kind, R>(strip, part.column, whole); });
+        if (whole < part.column_end) combine_rest<Kind>(strip, whole, part.column_end - whole);
       }
     }
   }
 
-  INLINE Tap* find_columns(const Rows& rows, int kind, Index pitch, Tap* to) const {
+  template <int Kind, int R>
+  static OUTLINED void combine_tiles(const Line& line, Index column, Index end) {
+    constexpr int W = kVectors;
+    for (; column < end; column += kWidth) {
+      line.machine.select_columns(column, kWidth);
+      Vector x[R][W];
+      combine<Kind, false>(x, line, column, kLanes);
+      if constexpr (Kind == 1 && R >= kRows - 2) {  // Only the commonest tiles get their own copy of the machine's code.
+        line.machine.compute(x);
+        float* const result = line.result + column;
+        const Index pitch = line.pitch;
+        EACH_VECTOR store(result + r * pitch + v * kLanes, x[r][v]);
+      } else {
+        Tile sums;
+        EACH_VECTOR store(sums.values[r] + v * kLanes, x[r][v]);
+        line.machine.template run<R, W>(sums, kWidth, line.result + column, line.pitch);
+      }
+    }
+  }
+
+  // Less than a tile's width, vector by vector.
+  template <int Kind>
+  static OUTLINED void combine_rest(const Line& line, Index column, int columns) {
+    Tile sums;
+    for (int at = 0; at < columns; at += kLanes) {
+      Vector x[kRows][1];
+      combine<Kind, true>(x, line, column + at, columns - at);
+      UNROLLED for (int r = 0; r < kRows; r++) store(sums.values[r] + at, x[r][0]);
+    }
+    line.machine.run(sums, column, columns, line.result + column, line.pitch);
+  }
+
+  INLINE Tap* find_columns(const Rows& rows, Index weights, Index pitch, Tap* to) const {
     const Sweep& across = windows_.across;
     Index last = rows.first + (rows.count - 1) * rows.step;
     for (Index tap = 0; tap < across.window; tap++) {
       Index first = across.source(rows.first, tap);
-      *to = {first * across.pitch, tap * kind, (1u << rows.count) - 1};
+      *to = {first * across.pitch, tap * weights, (1u << rows.count) - 1};
       if (first < 0 || across.source(last, tap) < 0) {
         to->rows = 0;
         for (int r = 0; r < rows.count; r++) {
@@ -121,33 +155,39 @@ class Channelwise {
     }
   }
 
-  template <int Kind, int W, bool IsRagged>
-  static OUTLINED void combine(const Taps& taps, const float* image, const Panels<float>& panels, int lanes, float* to) {
-    constexpr int R = kRows, kGroup = Kind > 0 ? Kind : 1, kUnrolled = kGroup < kLanes ? kGroup : 1;
-    Vector x[R][W];
+  template <int Kind, bool IsRagged, int R, int W>
+  static INLINE void combine(Vector (&x)[R][W], const Line& own, Index column, int lanes) {
+    constexpr int kGroup = Kind > 0 ? Kind : 1, kUnrolled = kGroup < kLanes ? kGroup : 1;
+    const Taps taps = own.taps;
+    const Panels<float> panels = own.panels.from(0, column);
+    // A group may begin in an earlier vector.
+    const float* image = own.image + (IsRagged ? column / kGroup * kGroup : column);
     EACH_VECTOR x[r][v] = Kind == kLargestOf ? -kInfinity : 0;
     for (const Tap* line = taps.lines; line != taps.columns; line++) {
+      const float *pixels = image + line->offset, *weights = panels.data + line->weights;
       for (const Tap* tap = taps.columns; tap != taps.end; tap++) {
-        _Pragma("clang loop unroll_count(kUnrolled)") for (int which = 0; which < kGroup; which++) {
-          Vector w[W];
-          UNROLLED for (int v = 0; v < W * (Kind > 0); v++) {
-            const float* from = panels.from(line->depth + tap->depth + which, v * kLanes).data;
-            w[v] = IsRagged ? load_first(from, lanes) : load(from);
-          }
-          UNROLLED for (int r = 0; r < R; r++) {
-            if (!(tap->rows >> r & 1)) continue;
-            const float* pixel = image + (line->offset + tap->offset + r * taps.pitch);
-            UNROLLED for (int v = 0; v < W; v++) {
-              Vector value = member<kGroup, IsRagged>(pixel, v, which, lanes);
-              if (Kind == kLargestOf) x[r][v] = maximum(x[r][v], value);
-              if (Kind == kSumOf) x[r][v] += value;
-              if (Kind > 0) x[r][v] = multiply_add(value, w[v], x[r][v]);
+        auto take = [&](unsigned rows) INLINED {
+          _Pragma("clang loop unroll_count(kUnrolled)") for (int which = 0; which < kGroup; which++) {
+            Vector w[W];
+            UNROLLED for (int v = 0; v < W * (Kind > 0); v++) {
+              const float* from = weights + tap->weights + which * panels.step + v * kLanes / kPanel * panels.pitch + v * kLanes % kPanel;
+              w[v] = IsRagged ? load_first(from, lanes) : load(from);
+            }
+            UNROLLED for (int r = 0; r < R; r++) {
+              if (!(rows >> r & 1)) continue;
+              UNROLLED for (int v = 0; v < W; v++) {
+                Vector value = member<kGroup, IsRagged>(pixels + tap->offset + r * taps.pitch, v, which, lanes);
+                if (Kind == kLargestOf) x[r][v] = maximum(x[r][v], value);
+                if (Kind == kSumOf) x[r][v] += value;
+                if (Kind > 0) x[r][v] = multiply_add(value, w[v], x[r][v]);
+              }
             }
           }
-        }
+        };
+        constexpr unsigned kAll = (1 << R) - 1;
+        Kind == 1 && !IsRagged && tap->rows == kAll ? take(kAll) : take(tap->rows);
       }
     }
-    EACH_VECTOR store(to + r * kWidth + v * kLanes, x[r][v]);
   }
 
   const Windows& windows_;

@@ -32,15 +32,15 @@ class WindowRows {
     const float* image[kRows];
     Index y[kRows], x[kRows], line = rows.first / across.steps;
     y[0] = line % down.steps, x[0] = rows.first % across.steps, image[0] = images + line / down.steps * operand.row;
-    for (int r = 1; r < rows.count; r++) {
+    Index last = x[0] + (rows.count - 1) * rows.step;
+    bool is_one_line = last < across.steps;
+    // Away from the sides, all the taps of a window's line are one run in memory.
+    bool is_inside = has_runs_ && across.is_inside(x[0]) && (!is_one_line || across.is_inside(last));
+    for (int r = 1; r < rows.count && !(is_one_line && is_inside); r++) {
       x[r] = x[r - 1] + rows.step, y[r] = y[r - 1], image[r] = image[r - 1];
       if (x[r] == across.steps) x[r] = 0, y[r]++;
       if (y[r] == down.steps) y[r] = 0, image[r] += operand.row;
-    }
-    // Away from the sides, all the taps of a window's line are one run in memory.
-    bool is_inside = has_runs_;
-    for (int r = 0; r < rows.count && is_inside; r++) {
-      is_inside = across.source(x[r], 0) >= 0 && across.source(x[r], across.window - 1) >= 0;
+      is_inside &= across.is_inside(x[r]);
     }
     Index runs = is_inside ? 1 : across.window, length = is_inside ? across.window * channels_ : channels_;
     Index run = start ? start / length : 0, skipped = start - run * length;
@@ -49,11 +49,18 @@ class WindowRows {
       to->start = done, to->length = least(length - skipped, depth - done);
       done += to->length;
       bool finds_any = false;
-      for (int r = 0; r < rows.count; r++) {
-        Index at_y = down.source(y[r], tap_y), at_x = across.source(x[r], tap_x);
-        bool finds = (at_y | at_x) >= 0;
-        to->rows[r] = finds ? image[r] + at_y * down.pitch + at_x * across.pitch + skipped : kZeros;
-        finds_any |= finds;
+      if (is_one_line && is_inside) {
+        Index at_y = down.source(y[0], tap_y), at_x = x[0] * across.stride - across.padding;
+        const float* first = image[0] + at_y * down.pitch + at_x * across.pitch + skipped;
+        UNROLLED for (int r = 0; r < kRows; r++) to->rows[r] = first + r * across.stride * across.pitch;
+        finds_any = at_y >= 0;
+      } else {
+        for (int r = 0; r < rows.count; r++) {
+          Index at_y = down.source(y[r], tap_y), at_x = across.source(x[r], tap_x);
+          bool finds = (at_y | at_x) >= 0;
+          to->rows[r] = finds ? image[r] + at_y * down.pitch + at_x * across.pitch + skipped : kZeros;
+          finds_any |= finds;
+        }
       }
       to += finds_any;
       if (++tap_x == runs) tap_x = 0, tap_y++;

@@ -1,13 +1,13 @@
 // The innermost loop of products, convolutions and attention: some rows times some panels of weights.
 //
-// A sum is taken in the order of its terms, in blocks of kBlockDepth. So its bits do not depend on the rows and columns
-// beside it, on zeros after it, or on the instruction set.
+// A sum is taken in the order of its terms, in blocks. So its bits do not depend on the rows and columns beside it, or
+// on the instruction set.
 #pragma once
 
 #include "program.h"
 
 constexpr int kPanel = 16;  // Columns. A matrix is stored as [columns / 16, depth, 16].
-constexpr Index kBlockDepth = 512;
+constexpr Index kBlockDepth = 768;  // The most.
 static_assert(kWidth % kPanel == 0 && kPanel % kLanes == 0);
 
 struct Bfloat16 {
@@ -24,7 +24,7 @@ template <class T>
 struct Panels {
   const T* data;
   Index pitch;          // From one panel to the next.
-  Index step = kPanel;  // From one depth to the next.
+  Index step = kPanel;  // From one depth to the next. Only the depthwise kernel takes any other.
 
   // From this depth and this column on. The column starts a vector.
   Panels from(Index depth, Index column) const {
@@ -44,37 +44,86 @@ struct Prefetch {
   Index pitch = 0, step = 0;
 };
 
-// Sets `sums` to the products, or adds the products to it.
+// Some rows times some columns, over one block of the depth.
+template <class T>
+struct Strip {
+  const Segment *segments, *end;
+  Panels<T> panels;
+  Index columns;
+  Prefetch prefetch;
+  Tile* sums;  // One for each tile, unless the block is both the first and the last.
+  bool is_first;
+  // In the last block, each tile goes through this machine, which has the rows selected, and then to `result`.
+  Machine* machine = nullptr;
+  Index column = 0;
+  float* result = nullptr;
+  Index pitch = 0;
+};
+
+// For the tiles from `column` to `end`, which have W vectors each.
 template <int R, int W, class T>
-OUTLINED void multiply(const Segment* segment, const Segment* end, const Panels<T>& panels, const Prefetch& prefetch,
-                       Tile& sums, bool adds) {
-  Vector x[R][W];
-  EACH_VECTOR x[r][v] = 0;
-  const char* ahead = prefetch.data;
-  for (; segment != end; segment++) {
-    const T* weights = panels.data + segment->start * panels.step;
-    const float* rows[R];
-    UNROLLED for (int r = 0; r < R; r++) rows[r] = segment->rows[r];
-    _Pragma("clang loop unroll_count(4)") for (Index k = 0; k < segment->length; k++) {
-      Vector w[W];
-      UNROLLED for (int v = 0; v < W; v++) {
-        w[v] = widened(weights + v * kLanes / kPanel * panels.pitch + v * kLanes % kPanel);
-        if (v * kLanes % kPanel == 0) __builtin_prefetch(ahead + v * kLanes / kPanel * prefetch.pitch, 0, 2);
+OUTLINED void multiply_tiles(const Strip<T>& strip, Index column, Index end) {
+  constexpr int kUnrolled = 4, kFetched = R == kRows ? 4 : R > 3 ? 2 : 1;  // Terms for each turn, and for each prefetch.
+  for (; column < end; column += kWidth) {
+    const Panels<T> panels = strip.panels.from(0, column);
+    const Index ahead_pitch = strip.prefetch.pitch, ahead_step = strip.prefetch.step;
+    const char* ahead = strip.prefetch.data + column / kPanel * ahead_pitch;
+    const int columns = least(kWidth, end - column);
+    if (strip.machine) {
+      strip.machine->select_columns(strip.column + column, columns);
+      strip.machine->prefetch_residual(R);
+      prefetch_tile<true>(strip.result + column + R * strip.pitch, strip.pitch);
+    }
+    Vector x[R][W];
+    EACH_VECTOR x[r][v] = 0;
+    for (const Segment* segment = strip.segments; segment != strip.end; segment++) {
+      const T* weights = panels.data + segment->start * kPanel;
+      const Index length = segment->length;
+      const float* rows[R];
+      UNROLLED for (int r = 0; r < R; r++) rows[r] = segment->rows[r] + length;
+      auto take = [&](Index k, bool fetches) INLINED {
+        Vector w[W];
+        UNROLLED for (int v = 0; v < W; v++) {
+          w[v] = widened(weights + v * kLanes / kPanel * panels.pitch + v * kLanes % kPanel);
+          if (fetches && v * kLanes % kPanel == 0) __builtin_prefetch(ahead + v * kLanes / kPanel * ahead_pitch, 0, 2);
+        }
+        UNROLLED for (int r = 0; r < R; r++) {
+          Vector value = rows[r][k];
+          UNROLLED for (int v = 0; v < W; v++) accumulate(x[r][v], value, w[v]);
+        }
+        weights += kPanel;
+      };
+      Index k = -length;
+      ROLLED for (; k % kUnrolled; k++, ahead += ahead_step) take(k, false);
+      ROLLED [[clang::code_align(64)]] for (; k; k += kUnrolled) {
+        UNROLLED for (int at = 0; at < kUnrolled; at++) {
+          take(k + at, at % kFetched == 0);
+          if (at % kFetched == 0) ahead += kFetched * ahead_step;
+        }
       }
-      EACH_VECTOR x[r][v] = multiply_add(Vector(rows[r][k]), w[v], x[r][v]);
-      weights += panels.step, ahead += prefetch.step;
+    }
+    Tile& sums = strip.sums[strip.is_first && strip.machine ? 0 : column / kWidth];
+    if (!strip.is_first) EACH_VECTOR x[r][v] += load(sums.values[r] + v * kLanes);
+    // Only the commonest tiles get their own copy of the machine's code.
+    if (R >= kRows - 1 && W == kVectors && __is_same(T, float) && strip.machine && columns == kWidth) {
+      strip.machine->compute(x);
+      float* const result = strip.result + column;
+      const Index pitch = strip.pitch;
+      EACH_VECTOR store(result + r * pitch + v * kLanes, x[r][v]);
+    } else {
+      EACH_VECTOR store(sums.values[r] + v * kLanes, x[r][v]);
+      if (strip.machine) strip.machine->template run<R, W>(sums, columns, strip.result + column, strip.pitch);
     }
   }
-  if (adds) EACH_VECTOR x[r][v] += load(sums.values[r] + v * kLanes);
-  EACH_VECTOR store(sums.values[r] + v * kLanes, x[r][v]);
 }
 
 template <class T>
-INLINE void multiply(int rows, int columns, const Segment* segment, const Segment* end, const Panels<T>& panels,
-                     const Prefetch& prefetch, Tile& sums, bool adds) {
+INLINE void multiply(int rows, const Strip<T>& strip) {
   with_constant<kRows>(rows, [&]<int R>() INLINED {
-    with_constant<kVectors>(divide_up(columns, kLanes),
-                            [&]<int W>() INLINED { multiply<R, W>(segment, end, panels, prefetch, sums, adds); });
+    Index whole = (strip.columns + kLanes - 1) / kWidth * kWidth, rest = divide_up(strip.columns - whole, kLanes);
+    if (whole) multiply_tiles<R, kVectors>(strip, 0, least(whole, strip.columns));
+    if (whole >= strip.columns) return;
+    with_constant<kVectors - 1>(rest, [&]<int W>() INLINED { multiply_tiles<R, W>(strip, whole, strip.columns); });
   });
 }
 

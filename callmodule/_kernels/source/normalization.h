@@ -43,10 +43,14 @@ class Normalization {
     Index row, row_end, column, column_end;
 
     template <class Body>
-    INLINE void for_each_tile(Body body) const {
+    INLINE void for_each_tile(Machine& machine, Body body) const {
       for (Index y = row; y < row_end; y += kRows) {
         Rows rows{y, int(least(kRows, row_end - y))};
-        for (Index x = column; x < column_end; x += kWidth) body(rows, x, int(least(kWidth, column_end - x)));
+        machine.select_rows(rows);
+        for (Index x = column; x < column_end; x += kWidth) {
+          body(rows, x, int(least(kWidth, column_end - x)));
+          if (column_end - column <= kWidth) machine.prefetch(4 * kRows);  // The CPU does not follow long strides.
+        }
       }
     }
   };
@@ -68,16 +72,16 @@ class Normalization {
     }
     machine.steps = {program_.steps.items + 2 * start, program_.steps.count - 2 * start};
     float* result = result_.at(space_, batch);
-    part.for_each_tile([&](const Rows& rows, Index x, int columns) INLINED {
-      machine.run(kNothing, rows, x, columns, result + rows.first * result_.row + x, result_.row);
+    part.for_each_tile(machine, [&](const Rows& rows, Index x, int columns) INLINED {
+      machine.run(kNothing, x, columns, result + rows.first * result_.row + x, result_.row);
     });
   }
 
   void keep(const Part& part, Machine& machine, Tile& statistic) const {
     Tile found = {};
-    Rows rows{part.row, over_rows_ ? 1 : int(part.row_end - part.row)};
+    machine.select_rows({part.row, over_rows_ ? 1 : int(part.row_end - part.row)});
     int columns = least(over_columns_ ? kLanes : kWidth, part.column_end - part.column);
-    machine.run(kNothing, rows, part.column, columns, found.values[0], kWidth);
+    machine.run(kNothing, part.column, columns, found.values[0], kWidth);
     spread(found, statistic);
   }
 
@@ -88,8 +92,8 @@ class Normalization {
     Vector block[R][W], total[R][W];
     EACH_VECTOR block[r][v] = total[r][v] = identity;
     Index count = 0;
-    part.for_each_tile([&](const Rows& rows, Index x, int columns) INLINED {
-      machine.run(kNothing, rows, x, columns, found.values[0], kWidth);
+    part.for_each_tile(machine, [&](const Rows& rows, Index x, int columns) INLINED {
+      machine.run(kNothing, x, columns, found.values[0], kWidth);
       if (rows.count == kRows && columns == kWidth) {
         EACH_VECTOR block[r][v] = combine(block[r][v], load(found.values[r] + v * kLanes));
       } else {

@@ -4,19 +4,6 @@
 #include "multiply.h"
 #include "threads.h"
 
-// Splits rows into tiles of nearly equal size, since a tile of one or two rows takes as long as one of four.
-class EvenTiles {
- public:
-  explicit EvenTiles(Index rows) : count(divide_up(rows, kRows)), size_(rows / count), larger_(rows % count) {}
-
-  Index count;
-
-  Rows operator[](Index at) const { return {at * size_ + least(at, larger_), int(size_ + (at < larger_))}; }
-
- private:
-  Index size_, larger_;
-};
-
 // The right side of a product: panels, or a matrix of floats that is packed block by block.
 struct Weights {
   Operand operand;
@@ -44,7 +31,7 @@ class Product {
     double vectors = double(space_.batches) * most(space_.rows, 4) * divide_up(space_.columns, kLanes);
     Team team(call, vectors * (weights.depth / 2.0 + program.cycles));
     plan(team.wanted_tasks());
-    Index sums = weights.depth > kBlockDepth ? task_tiles_ * task_columns_ / kWidth : 1;
+    Index sums = weights.depth > block_depth_ ? task_tiles_ * task_columns_ / kWidth : 1;
     Index packed = weights.has_panels ? 0 : block_depth_ * task_columns_;
     team.run(tasks_, sums * sizeof(Tile) + packed * sizeof(float) + left.most_segments() * sizeof(Segment),
              [&](Worker& worker, Index task) {
@@ -57,8 +44,8 @@ class Product {
   }
 
  private:
-  static constexpr Index kBlockWeights = 32 << 10;  // With the next block and a task's rows, they fit in the L2 cache.
-  static constexpr Index kTaskTiles = 16, kSharedCacheWeights = 1 << 20;
+  static constexpr Index kBlockWeights = 24 << 10;  // With the next block and a task's rows, they fit in the L2 cache.
+  static constexpr Index kTaskTiles = 12, kSharedCacheWeights = 1 << 20;
 
   struct State {
     Machine machine;
@@ -76,19 +63,21 @@ class Product {
   };
 
   void plan(Index wanted) {
-    block_depth_ = least(weights_.depth, kBlockDepth);
+    // Only an array that is not a weight can have its depth padded, which must not move the ends of its blocks.
+    Index blocks = divide_up(weights_.depth, kBlockDepth);
+    block_depth_ = weights_.has_panels ? divide_up(weights_.depth, blocks) : least(weights_.depth, kBlockDepth);
     Index across = divide_up(space_.columns, kWidth), down = left_.tiles;
     across_ = divide_up(across, most(1, kBlockWeights / block_depth_ / kWidth));
     down_ = divide_up(down, weights_.has_panels ? kTaskTiles : 4 * kTaskTiles);
-    // More tasks come from cutting the larger operand, so that no two threads read the same part of it.
+    // Threads share out the weights or the rows, whichever is more to read. Rows then stay with one core between kernels.
+    double count = double(weights_.depth) * space_.columns;
+    keeps_weights_ = !weights_.has_panels || count > kSharedCacheWeights || count > double(space_.rows) * (weights_.depth + space_.columns);
     Index missing = divide_up(wanted, space_.batches * across_ * down_);
-    if (space_.rows > space_.columns) down_ = least(down, down_ * missing);
+    if (!keeps_weights_) down_ = least(down, down_ * missing);
     across_ = least(across, across_ * divide_up(wanted, space_.batches * across_ * down_));
     down_ = least(down, down_ * divide_up(wanted, space_.batches * across_ * down_));
     task_columns_ = divide_up(across, across_) * kWidth, task_tiles_ = divide_up(down, down_);
     tasks_ = space_.batches * across_ * down_;
-    keeps_weights_ = !weights_.has_panels || space_.rows < space_.columns ||
-                     weights_.depth * space_.columns > kSharedCacheWeights;
   }
 
   Task task_at(Index number) const {
@@ -130,48 +119,47 @@ class Product {
     const float* left = left_.operand.at(space_, task.batch);
     float* result = result_.at(space_, task.batch) + task.column;
     state.machine.select_batch(task.batch);
-    for (Index start = 0; start < weights_.depth; start += kBlockDepth) {
-      Index depth = least(kBlockDepth, weights_.depth - start);
+    for (Index start = 0; start < weights_.depth; start += block_depth_) {
+      Index depth = least(block_depth_, weights_.depth - start);
       bool is_last = start + depth == weights_.depth;
       const Panels<T> panels = block(task, start, depth, state);
       // Each tile of rows asks for its share of the next block, so that memory is read while we compute.
-      const T* next = is_last ? next_task : panels.data + depth * kPanel;
-      bool fetches = weights_.has_panels && next != panels.data;
-      Index next_depth = least(kBlockDepth, weights_.depth - (is_last ? 0 : start + depth));
-      Index step = fetches ? least(divide_up(next_depth * kPanel * sizeof(T), depth * task.tiles), 64) : 0;
-      Tile* sums = state.sums;
+      const T* next = !weights_.has_panels ? panels.data : is_last ? next_task : panels.data + depth * kPanel;
+      Index step = next == panels.data ? 0 : divide_up(kPanel * sizeof(T), task.tiles);
+      Strip<T> strip{.segments = state.segments,
+                     .panels = panels,
+                     .columns = task.columns,
+                     .prefetch = {reinterpret_cast<const char*>(next), Index(panels.pitch * sizeof(T)), step},
+                     .sums = state.sums,
+                     .is_first = start == 0,
+                     .machine = is_last ? &state.machine : nullptr,
+                     .column = task.column};
       for (Index tile = 0; tile < task.tiles; tile++) {
         const Rows rows = left_.rows(task.tile + tile);
-        const Segment* end = state.is_finite ? left_.segments(left, rows, start, depth, state.segments) : nullptr;
-        for (Index column = 0; column < task.columns && rows.count; column += kWidth) {
-          int columns = least(kWidth, task.columns - column);
-          const Panels<T> own = panels.from(0, column);
-          const char* ahead = reinterpret_cast<const char*>(fetches ? next + (own.data - panels.data) : own.data);
-          Prefetch prefetch{ahead + tile * depth * step, Index(panels.pitch * sizeof(T)), step};
-          if (end) {
-            multiply(rows.count, columns, state.segments, end, own, prefetch, *sums, start > 0);
-          } else {
-            multiply_apart(left, rows, columns, start, depth, own, state.segments, *sums);
-          }
-          if (is_last) {
-            float* to = result + rows.first * result_.row + column;
-            state.machine.run(*sums, rows, task.column + column, columns, to, result_.row * rows.step);
-          }
-          sums += weights_.depth > kBlockDepth;
+        strip.result = result + rows.first * result_.row, strip.pitch = result_.row * rows.step;
+        if (rows.count && state.is_finite) {
+          strip.end = left_.segments(left, rows, start, depth, state.segments);
+          if (is_last) state.machine.select_rows(rows);
+          multiply(rows.count, strip);
+        } else if (rows.count) {
+          multiply_apart(left, rows, start, depth, strip, state);
         }
+        strip.prefetch.data += depth * step;
+        if (weights_.depth > block_depth_) strip.sums += task_columns_ / kWidth;
       }
     }
   }
 
-  // A row alone has no segments in the padding.
-  OUTLINED void multiply_apart(const float* left, const Rows& rows, int columns, Index start, Index depth,
-                               const Panels<T>& panels, Segment* segments, Tile& sums) const {
-    for (int r = 0; r < rows.count; r++) {
-      Tile one;
-      memcpy(one.values[0], sums.values[r], sizeof one.values[0]);
-      const Segment* end = left_.segments(left, {rows.first + r * rows.step, 1}, start, depth, segments);
-      multiply(1, columns, segments, end, panels, {reinterpret_cast<const char*>(&one)}, one, start > 0);
-      memcpy(sums.values[r], one.values[0], sizeof one.values[0]);
+  // Row by row, since a row alone has no segments in the padding.
+  OUTLINED void multiply_apart(const float* left, const Rows& rows, Index start, Index depth, Strip<T> strip,
+                               State& state) const {
+    Tile* const sums = strip.sums;
+    for (int r = 0; r < rows.count; r++, strip.result += strip.pitch) {
+      const Rows row{rows.first + r * rows.step, 1};
+      strip.sums = reinterpret_cast<Tile*>(sums->values[r]);
+      strip.end = left_.segments(left, row, start, depth, state.segments);
+      state.machine.select_rows(row);
+      multiply(1, strip);
     }
   }
 

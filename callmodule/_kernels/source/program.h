@@ -17,8 +17,8 @@ enum Opcode {
   kDivideInto,
   kMaximum,
   kMinimum,
-  kAtLeast,  // A maximum with a slot that is neither NaN nor -0.
-  kAtMost,   // A minimum with a slot that is neither NaN nor +0.
+  kAtLeast,  // These two are for a slot that is neither NaN nor zero.
+  kAtMost,
   kAnd,
   kOr,
   kXor,
@@ -28,6 +28,7 @@ enum Opcode {
   kGreaterOrEqual,
   kEqual,
   kSquare,  // This and those after it ignore their slot.
+  kRectify,
   kSqrt,
   kExp,
   kLog,
@@ -37,6 +38,10 @@ enum Opcode {
   kOpcodes
 };
 
+// The steps that follow most sums run first, in this order, without the cost of looking each one up. Each has a slot
+// or -1. Only kResidual's may change from row to row, and kRectified's is a zero.
+enum Head { kCentered, kScaled, kScaledAgain, kShifted, kResidual, kRectified, kFloor, kCeiling, kHeads };
+
 constexpr int kMostInputs = 16, kMostConstants = 48, kMostTemporaries = 16;
 
 // Up to kRows rows of a Space.
@@ -44,6 +49,19 @@ struct Rows {
   Index first;
   int count;
   Index step = 1;
+};
+
+// Splits rows into tiles of nearly equal size, since a tile of one or two rows takes as long as one of four.
+class EvenTiles {
+ public:
+  explicit EvenTiles(Index rows) : count(divide_up(rows, kRows)), size_(rows / count), larger_(rows % count) {}
+
+  Index count;
+
+  Rows operator[](Index at) const { return {at * size_ + least(at, larger_), int(size_ + (at < larger_))}; }
+
+ private:
+  Index size_, larger_;
 };
 
 // The slots are the call's remaining operands, then the constants, then the temporaries.
@@ -59,11 +77,13 @@ class Program {
     for (; constant_count < bits.count; constant_count++) {
       for (float& lane : constants[constant_count]) lane = __builtin_bit_cast(float, uint32_t(bits[constant_count]));
     }
+    call.read("head", head, kHeads, -1);
+    for (Index slot : head) call.require(slot < first_temporary(), "a step has no such slot");
     for (Index at = 0; at < steps.count; at += 2) {
       Index opcode = steps[at], slot = steps[at + 1], lowest = opcode == kSave ? first_temporary() : 0;
       call.require(0 <= opcode && opcode < kOpcodes, "a program has an unknown step");
       call.require(lowest <= slot && slot < first_temporary() + kMostTemporaries, "a step has no such slot");
-      cycles += opcode > kSquare ? 12 : 0.7;
+      cycles += opcode >= kSqrt ? 12 : 0.7;
     }
   }
 
@@ -71,22 +91,23 @@ class Program {
 
   const Space& space;
   Numbers steps;      // An opcode and a slot for each.
-  double cycles = 2;  // For each vector, roughly.
+  Index head[kHeads];
+  double cycles = 4;  // For each vector, roughly.
   int input_count = 0, constant_count = 0;
   Operand inputs[kMostInputs];
   alignas(64) float constants[kMostConstants][kWidth];
 };
 
-// One thread's state for running a program.
+// One thread's state for running a program: select a batch, then some rows, and then run it on their tiles.
 class Machine {
  public:
-  explicit Machine(const Program& program) : steps(program.steps), program_(program) {
-    for (int at = 0; at < program.constant_count; at++) {
-      places_[program.input_count + at] = {.data = program.constants[at]};
-    }
+  explicit Machine(const Program& program) : steps(program.steps), program_(program), input_count_(program.input_count) {
+    for (int at = 0; at < program.constant_count; at++) slots_[input_count_ + at] = {program.constants[at], 0};
     for (int at = 0; at < kMostTemporaries; at++) {
-      places_[program.first_temporary() + at] = {.data = temporaries[at].values[0], .pitch = kWidth};
+      slots_[program.first_temporary() + at] = {temporaries[at].values[0], kWidth};
     }
+    for (int at = 0; at < kHeads; at++) head_[at] = program.head[at] < 0 ? nullptr : slots_ + program.head[at];
+    for (int at = 0; at < input_count_; at++) are_regular_ &= is_regular(program.inputs[at]);
   }
 
   Numbers steps;  // Those that `run` takes.
@@ -95,40 +116,73 @@ class Machine {
   void select_batch(Index batch) {
     if (batch == batch_) return;
     batch_ = batch;
-    for (int at = 0; at < program_.input_count; at++) {
+    for (int at = 0; at < input_count_; at++) batch_offsets_[at] = program_.inputs[at].offset(program_.space, batch);
+  }
+
+  INLINE void select_rows(const Rows& rows) {
+    rows_ = rows;
+    ROLLED for (int at = 0; at < input_count_; at++) {
       const Operand& input = program_.inputs[at];
-      bool is_truth = input.type == xla::kPred;
-      const char* data = static_cast<char*>(input.data) + input.offset(program_.space, batch) * bytes_of(input.type);
-      places_[at] = {data, input.row, input.column, 0, is_truth, is_truth || input.column != 1};
+      origins_[at] = static_cast<const float*>(input.data) + batch_offsets_[at] + rows.first * input.row;
+      slots_[at].pitch = input.row * rows.step;
     }
   }
 
-  // Runs the steps on `start`, which lies at these rows and columns, and writes rows that are `pitch` apart.
-  INLINE void run(const Tile& start, const Rows& rows, Index column, int columns, float* to, Index pitch) {
-    with_constant<kRows>(rows.count, [&]<int R>() INLINED {
-      with_constant<kVectors>(divide_up(columns, kLanes),
-                              [&]<int W>() INLINED { run<R, W>(start, rows, column, columns, to, pitch); });
+  // Before each tile. Only the last tile of the selected rows may end within a vector.
+  INLINE void select_columns(Index column, int columns) {
+    ROLLED for (int at = 0; at < input_count_; at++) {
+      slots_[at].data = origins_[at] + column;
+    }
+    if (!are_regular_ || columns % kLanes) gather(column, columns);
+  }
+
+  // Runs the steps on `start`, and writes rows that are `pitch` apart.
+  INLINE void run(const Tile& start, Index column, int columns, float* to, Index pitch) {
+    select_columns(column, columns);
+    with_constant<kRows>(rows_.count, [&]<int R>() INLINED {
+      with_constant<kVectors>(divide_up(columns, kLanes), [&]<int W>() INLINED { run<R, W>(start, columns, to, pitch); });
     });
   }
 
   template <int R, int W>
-  OUTLINED void run(const Tile& start, const Rows& rows, Index column, int columns, float* to, Index pitch) {
+  OUTLINED void run(const Tile& start, int columns, float* to, Index pitch) {
     Vector x[R][W];
     EACH_VECTOR x[r][v] = load(start.values[r] + v * kLanes);
-    bool is_ragged = columns < W * kLanes;
+    compute(x);
+    if (columns % kLanes) {
+      EACH_VECTOR store(staged_ + (r * W + v) * kLanes, x[r][v]);
+      return store_ragged(R, W, columns, to, pitch);
+    }
+    EACH_VECTOR store(to + r * pitch + v * kLanes, x[r][v]);
+  }
+
+  template <int R, int W>
+  INLINE void compute(Vector (&x)[R][W]) {
+#define HEAD(which, result)                                               \
+  if (const Slot* slot = head_[which]) {                                  \
+    const auto [from, pitch] = *slot;                                     \
+    EACH_VECTOR {                                                         \
+      [[maybe_unused]] Vector a = x[r][v], b = load(from + (which == kResidual) * r * pitch + v * kLanes); \
+      x[r][v] = result;                                                   \
+    }                                                                     \
+  }
+    HEAD(kCentered, a - b)
+    HEAD(kScaled, a * b)
+    HEAD(kScaledAgain, a * b)
+    HEAD(kShifted, a + b)
+    HEAD(kResidual, a + b)
+    HEAD(kRectified, a <= 0 ? Vector(0) : a)
+    HEAD(kFloor, b > a ? b : a)
+    HEAD(kCeiling, b < a ? b : a)
+#undef HEAD
     for (const Index *step = steps.items, *end = step + steps.count; step != end; step += 2) {
-      const Place& place = places_[step[1]];
-      const float* from = static_cast<const float*>(place.data) + rows.first * place.row + column * place.column;
-      Index from_pitch = place.row * rows.step + place.pitch;
-      if (__builtin_expect(place.is_irregular | (is_ragged & (place.column != 0)), 0)) {
-        from = gather<R, W>(place, rows, column, columns), from_pitch = kWidth;
-      }
-#define STEP(opcode, result)                                                      \
-  case opcode:                                                                    \
-    EACH_VECTOR {                                                                 \
-      [[maybe_unused]] Vector a = x[r][v], b = load(from + r * from_pitch + v * kLanes); \
-      x[r][v] = Vector(result);                                                   \
-    }                                                                             \
+      const auto [from, pitch] = slots_[step[1]];
+#define STEP(opcode, result)                                                        \
+  case opcode:                                                                      \
+    EACH_VECTOR {                                                                   \
+      [[maybe_unused]] Vector a = x[r][v], b = load(from + r * pitch + v * kLanes); \
+      x[r][v] = Vector(result);                                                     \
+    }                                                                               \
     break;
       switch (step[0]) {
         STEP(kLoad, b)
@@ -140,8 +194,8 @@ class Machine {
         STEP(kDivideInto, b / a)
         STEP(kMaximum, maximum(a, b))
         STEP(kMinimum, minimum(a, b))
-        STEP(kAtLeast, a <= b ? b : a)
-        STEP(kAtMost, a >= b ? b : a)
+        STEP(kAtLeast, b > a ? b : a)
+        STEP(kAtMost, b < a ? b : a)
         STEP(kAnd, Bits(a) & Bits(b))
         STEP(kOr, Bits(a) | Bits(b))
         STEP(kXor, Bits(a) ^ Bits(b))
@@ -151,6 +205,7 @@ class Machine {
         STEP(kGreaterOrEqual, a >= b)
         STEP(kEqual, a == b)
         STEP(kSquare, a * a)
+        STEP(kRectify, a <= 0 ? Vector(0) : a)
         case kSave:
           EACH_VECTOR store(const_cast<float*>(from) + r * kWidth + v * kLanes, x[r][v]);
           break;
@@ -161,47 +216,56 @@ class Machine {
       }
 #undef STEP
     }
-    if (is_ragged) {
-      EACH_VECTOR store(staged_ + (r * W + v) * kLanes, x[r][v]);
-      return store_ragged(R, W, columns, to, pitch);
+  }
+
+  INLINE void prefetch_residual(Index rows_ahead) const {
+    if (const Slot* slot = head_[kResidual]) prefetch_tile<false>(slot->data + rows_ahead * slot->pitch, slot->pitch);
+  }
+
+  // Asks for the inputs that change from row to row, so many rows after the selected tile.
+  INLINE void prefetch(Index rows_ahead) const {
+    ROLLED for (int at = 0; at < input_count_; at++) {
+      if (slots_[at].pitch) prefetch_tile<false>(slots_[at].data + rows_ahead * slots_[at].pitch, slots_[at].pitch);
     }
-    EACH_VECTOR store(to + r * pitch + v * kLanes, x[r][v]);
   }
 
  private:
-  struct Place {
-    const void* data;
-    Index row = 0, column = 0;
-    Index pitch = 0;  // Between the rows of a slot that is the same for every tile.
-    bool is_truth = false, is_irregular = false;
+  struct Slot {
+    const float* data;
+    Index pitch;
   };
 
-  // Copies a tile that cannot be read where it lies.
-  template <int R, int W>
-  INLINE const float* gather(const Place& place, const Rows& rows, Index column, int columns) {
-    for (int r = 0; r < R; r++) {
-      Index start = (rows.first + r * rows.step) * place.row + column * place.column;
-      const float* floats = static_cast<const float*>(place.data) + start;
-      const uint8_t* truths = static_cast<const uint8_t*>(place.data) + start;
-      auto element = [&](Index at) INLINED {
-        return place.is_truth ? __builtin_bit_cast(float, -int32_t(truths[at] != 0)) : floats[at];
-      };
-      for (int at = 0; at < W * kLanes; at += kLanes) {
-        float* to = staged_ + r * kWidth + at;
-        if (place.column == 0) {
-          store(to, Vector(element(0)));
-        } else if (place.column == 1 && !place.is_truth) {
-          store(to, load_first(floats + at, columns - at));
-        } else if (place.column == 1 && at + kLanes <= columns) {
-          store(to, __builtin_convertvector(load<Lanes<uint8_t, kLanes>>(truths + at), Bits) != 0);
-        } else {
-          _Pragma("clang loop vectorize(disable) unroll(disable)") for (int lane = 0; lane < kLanes; lane++) {
-            to[lane] = at + lane < columns ? element((at + lane) * place.column) : 0;
-          }
-        }
+  static bool is_regular(const Operand& input) { return input.type == xla::kF32 && input.column == 1; }
+
+  // Copies the tile of each input that cannot be read where it lies.
+  OUTLINED void gather(Index column, int columns) {
+    for (int at = 0; at < input_count_; at++) {
+      const Operand& input = program_.inputs[at];
+      if (is_regular(input) && columns % kLanes == 0) continue;
+      slots_[at] = {gathered_[at].values[0], input.row ? kWidth : 0};
+      for (int r = 0; r < (input.row ? rows_.count : 1); r++) {
+        Index start = batch_offsets_[at] + (rows_.first + r * rows_.step) * input.row + column * input.column;
+        gather_row(input, start, columns, gathered_[at].values[r]);
       }
     }
-    return staged_;
+  }
+
+  static INLINE void gather_row(const Operand& input, Index start, int columns, float* to) {
+    const float* floats = static_cast<const float*>(input.data) + start;
+    const uint8_t* truths = static_cast<const uint8_t*>(input.data) + start;
+    bool is_truth = input.type == xla::kPred;
+    auto element = [&](Index at) INLINED { return is_truth ? __builtin_bit_cast(float, -int32_t(truths[at] != 0)) : floats[at]; };
+    for (int at = 0; at < columns; at += kLanes) {
+      if (input.column == 0) {
+        store(to + at, Vector(element(0)));
+      } else if (is_regular(input)) {
+        store(to + at, load_first(floats + at, columns - at));
+      } else if (input.column == 1 && at + kLanes <= columns) {
+        store(to + at, __builtin_convertvector(load<Lanes<uint8_t, kLanes>>(truths + at), Bits) != 0);
+      } else {
+        for (int lane = at; lane < at + kLanes; lane++) to[lane] = lane < columns ? element(lane * input.column) : 0;
+      }
+    }
   }
 
   OUTLINED void store_ragged(int rows, int vectors, int columns, float* to, Index pitch) {
@@ -225,8 +289,14 @@ class Machine {
   }
 
   const Program& program_;
-  Index batch_ = -1;
-  Place places_[kMostInputs + kMostConstants + kMostTemporaries];
+  const int input_count_;
+  bool are_regular_ = true;
+  Index batch_ = -1, batch_offsets_[kMostInputs];
+  Rows rows_;
+  const float* origins_[kMostInputs];
+  Slot slots_[kMostInputs + kMostConstants + kMostTemporaries];
+  const Slot* head_[kHeads];
+  Tile gathered_[kMostInputs];
   alignas(64) float staged_[kRows * kWidth] = {};
   static_assert(kRows * kWidth % kWideLanes == 0);
 };

@@ -113,7 +113,7 @@ class Team {
   }
 
  private:
-  static constexpr double kWorthAThread = 30e3;
+  static constexpr double kWorthAThread = 20e3;
 
   static bool succeeds(const xla::Api* api, xla::Error* error) {
     xla::DropError request{{sizeof request, nullptr}, error};

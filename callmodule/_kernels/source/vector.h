@@ -6,6 +6,7 @@
 #define INLINE inline __attribute__((always_inline))
 #define INLINED __attribute__((always_inline))
 #define OUTLINED __attribute__((noinline))
+#define ROLLED _Pragma("clang loop vectorize(disable) unroll(disable)")
 #define UNROLLED _Pragma("clang loop unroll(full)")
 
 using Index = int64_t;
@@ -75,6 +76,17 @@ INLINE V multiply_add(V a, V b, V c) {
   return __builtin_elementwise_fma(a, b, c);
 }
 
+// sum += a * b, in place and in the order written. Left to itself, the compiler moves the sums between registers.
+INLINE void accumulate(Vector& sum, Vector a, Vector b) {
+#if defined(__aarch64__)
+  asm volatile("fmla %0.4s, %1.4s, %2.4s" : "+w"(sum) : "w"(a), "w"(b));
+#elif LANES == 8 || defined(__AVX512F__)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum = multiply_add(a, b, sum);
+#endif
+}
+
 // As StableHLO defines them: NaN wins, and -0 is less than +0.
 INLINE Vector maximum(Vector a, Vector b) { return __builtin_elementwise_maximum(a, b); }
 INLINE Vector minimum(Vector a, Vector b) { return __builtin_elementwise_minimum(a, b); }
@@ -100,6 +112,13 @@ INLINE void transpose(Vector (&rows)[kLanes]) {
         rows[row + step][lane] = lane & step ? lower[lane] : upper[lane ^ step];
       }
     }
+  }
+}
+
+template <bool ForWriting>
+INLINE void prefetch_tile(const float* first, Index pitch) {
+  UNROLLED for (int r = 0; r < kRows; r++) {
+    UNROLLED for (int at = 0; at < kWidth; at += 16) __builtin_prefetch(first + r * pitch + at, ForWriting, 3);
   }
 }
 

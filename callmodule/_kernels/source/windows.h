@@ -15,6 +15,11 @@ struct Sweep {
     return 0 <= at && at < size ? at : -1;
   }
 
+  // Whether a whole window lies in an image that is not spread.
+  INLINE bool is_inside(Index step) const {
+    return step * stride >= padding && step * stride + (window - 1) * dilation - padding < size;
+  }
+
   bool has_padding() const { return spread > 1 || source(0, 0) < 0 || source(steps - 1, window - 1) < 0; }
 };
 
@@ -32,6 +37,7 @@ struct Windows {
     phases = least(across.spread, across.steps);
     tiles_in_phase = divide_up(divide_up(across.steps, phases), kRows);
     tiles_in_line = phases * tiles_in_phase;
+    even_ = EvenTiles(across.steps);
   }
 
   // In a spread image, windows that are `spread` steps apart meet pixels at the same taps. They make a phase.
@@ -39,12 +45,14 @@ struct Windows {
 
   // A tile that lies in one line of the result. Its count may be 0.
   INLINE Rows tile_in_line(Index at) const {
-    if (phases == 1) return {at * kRows, int(least(kRows, across.steps - at * kRows))};
+    if (phases == 1) return even_[at];
     Index first = at / tiles_in_phase + at % tiles_in_phase * kRows * phases;
     return {first, int(most(0, least(kRows, divide_up(across.steps - first, phases)))), phases};
   }
 
  private:
+  EvenTiles even_{1};
+
   // Gives how far the last pixel is from the first.
   static Index read(Call& call, const char* name, Sweep& sweep) {
     Index numbers[8];
