@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -67,6 +68,16 @@ def merged(model, calls):
 def ops_in_each_call(model):
     with parsing.opened(model._runner.engine.prepared.module) as module:
         return [op.name.removeprefix("stablehlo.") for op in ir.walk(module)]
+
+
+def optimized(model):
+    """The optimized HLO of the newest executable."""
+    return model._runner.engine.memory.items()[-1][1].loaded.hlo_modules()[0].to_string()
+
+
+def kernels_of(model):
+    """Our own kernels that the newest executable calls."""
+    return re.findall(r'custom_call_target="callmodule\.(\w+)"', optimized(model))
 
 
 def weights_of(model):

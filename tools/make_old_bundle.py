@@ -6,6 +6,9 @@ It must use what that version added. The bundles of the earlier versions have th
 
 from pathlib import Path
 
+import jax
+import numpy as np
+
 import callmodule
 from callmodule._formats.bundles.manifest import VERSION
 
@@ -15,7 +18,10 @@ if __name__ == "__main__":
     path = DATA / f"v{VERSION}.bundle"
     if path.exists():
         raise SystemExit(f"{path.name} exists")
-    source, inputs = DATA / "cases/wild-torch_mlir-decoder/model.mlir", {"x": "b, s, 8", "past": "b, p, 8"}
-    model = callmodule.load(source, inputs=inputs, buckets={"b": [4], "s": [8], "p": "auto"}, cache_dir=False)
-    model.warmup(p=4)
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    weight = np.arange(100 * 200, dtype=np.float32).reshape(100, 200) % 7 - 3
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 200"), np.float32)
+    export = jax.export.export(jax.jit(lambda x: x @ jax.numpy.transpose(weight)), platforms=("cpu", "cuda"))(spec)
+    model = callmodule.load(bytes(export.serialize()), cache_dir=False)
+    model.warmup(b=2)
     model.save(path)

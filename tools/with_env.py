@@ -1,12 +1,13 @@
 #!/usr/bin/env python3
 """Run a command in this checkout's virtual environment, which is made and filled first if need be.
 
-Usage: with_env.py callmodule|pytest|lit|ruff|mypy|lint-imports|python [ARGUMENT...]
+Usage: with_env.py callmodule|pytest|lit|ruff|clang-format|mypy|lint-imports|python [ARGUMENT...]
 
 Each version of Python gets its own environment, and each command installs only what it needs.
 """
 
 import os
+import runpy
 import subprocess
 import sys
 import venv
@@ -14,7 +15,7 @@ import zlib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-EXTRAS = {"callmodule": "", "ruff": "[lint]", "mypy": "[lint,test]", "lint-imports": "[lint]"}
+EXTRAS = {"callmodule": "", "ruff": "[lint]", "clang-format": "[lint]", "mypy": "[lint,test]", "lint-imports": "[lint]"}
 
 
 def main(command, *arguments):
@@ -24,7 +25,9 @@ def main(command, *arguments):
     programs = folder / ("Scripts" if os.name == "nt" else "bin")
     extras = "[serve]" if (command, *arguments[:1]) == ("callmodule", "serve") else EXTRAS.get(command, "[test]")
     stamp = folder / f"installed{extras}-{zlib.crc32((ROOT / 'pyproject.toml').read_bytes()):x}"
-    if not stamp.exists():
+    kernels = runpy.run_path(str(ROOT / "callmodule/_kernels/build.py"))
+    libraries = [kernels["BUILT"] / kernels["file_name"](name) for name in kernels["sets_of_this_machine"]()]
+    if not stamp.exists() or not all(path.exists() for path in libraries):
         print(f"Installing callmodule{extras} into {folder.name} ...", file=sys.stderr)
         if not any(folder.glob("installed*")):
             venv.create(folder, with_pip=True)

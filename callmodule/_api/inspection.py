@@ -15,6 +15,7 @@ from callmodule._core.weights import Weight
 from callmodule._formats.bundles.manifest import Target
 from callmodule._formats.bundles.reading import Bundle
 from callmodule._ir import parsing
+from callmodule._kernels import library
 from callmodule._runtime import devices, kernels, rehearsal
 from callmodule._runtime.artifact import Artifact
 from callmodule._runtime.dispatch import choosing
@@ -50,6 +51,7 @@ def report(artifact: Artifact, device: str | None, weights: Mapping[str, Weight]
         "weight_bytes": None,
         "kernels": [],
         "device": None,
+        "cpu_kernels": None,
         "can_run": False,
         "problem": None,
     }
@@ -59,6 +61,9 @@ def report(artifact: Artifact, device: str | None, weights: Mapping[str, Weight]
     except CallModuleError as error:
         found["problem"] = str(error)
     found["device"] = chosen and chosen.platform
+    if chosen is not None and chosen.is_one_cpu:
+        name, why_not, _ = library.choice()
+        found["cpu_kernels"] = {"instruction_set": name or None, "problem": why_not or None}
     if saved.source.bundle is not None:
         found["bundle"] = _bundle_report(saved, saved.source.bundle, chosen)
     try:

@@ -22,14 +22,8 @@ from callmodule._runtime.engine import Engine
 from callmodule._runtime.runner import Mode, Runner
 from callmodule._runtime.stores.disk_cache import CacheDir, DiskCache
 from callmodule._runtime.stores.memory_cache import DEFAULT_COUNT, Family
-from callmodule._xla import client, kernels
+from callmodule._xla import kernels
 from callmodule.errors import NO_VOUCH, CallModuleError, listed
-
-_FAST_PRECISION = {
-    "bfloat16": ("avx512_bf16", "amx_bf16", "bf16"),
-    "int8": ("avx512_vnni", "avx512vnni", "avx_vnni", "amx_int8", "asimddp", "i8mm"),
-}
-"""The CPU features that each precision needs one of."""
 
 
 def load(
@@ -175,8 +169,8 @@ def _precision_caveat(engine: Engine, precision: str) -> str:
             "changes nothing: it is for float32 matrix products with a constant or bound weight, "
             "unless they ask for a high precision or the weight holds a mask"
         )
-    if not client.processor_has(*_FAST_PRECISION[precision]):
-        return "is likely to be slower than float32 here, since this CPU has no instructions for it"
+    if not engine.prepared.has_kernels:
+        return "only rounds the weights, and is slower than float32: XLA's kernels run this model"
     return ""
 
 

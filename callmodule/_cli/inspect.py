@@ -70,6 +70,7 @@ def command(
         "padding": padding,
         "weights": [] if report["weight_bytes"] is None else [output.size_text(report["weight_bytes"])],
         "kernels": report["kernels"] or ["none"] * (report["weight_bytes"] is not None),
+        "CPU kernels": [_kernels_text(**report["cpu_kernels"])] if report["cpu_kernels"] else [],
         "runs here": [
             f"yes, on {report['device']}"
             if report["can_run"]
@@ -80,6 +81,10 @@ def command(
         rows |= _bundle_rows(report["bundle"], verify)
     for title, lines in rows.items():
         _say_row(title, lines, 16)
+
+
+def _kernels_text(instruction_set: str | None, problem: str | None) -> str:
+    return f"callmodule's, for {instruction_set}" if instruction_set else f"XLA's, since {problem}"
 
 
 def _say_row(title: str, lines: Iterable[object], width: int) -> None:

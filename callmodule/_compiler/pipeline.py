@@ -122,7 +122,12 @@ def lifting(module: ir.Module, target: Target, lift: LiftWeights) -> Iterator[Pa
     """To a module whose weights are arguments, in the forms that the target's kernels read."""
     tuning = target.tuning
     if target.has_kernels:
-        from callmodule._compiler.passes.cpu import drop_identities, expand_batch_norms, generalize_products, recompose_erfc
+        from callmodule._compiler.passes.cpu import (
+            drop_identities,
+            expand_batch_norms,
+            generalize_products,
+            recompose_erfc,
+        )
 
         yield from (recompose_erfc.RecomposeErfc(), expand_batch_norms.ExpandBatchNorms())
         yield from (drop_identities.DropIdentities(), generalize_products.GeneralizeProducts())
@@ -206,7 +211,14 @@ def specializing(module: ir.Module, request: Request, specs: Sequence[Spec] = ()
 
 
 def tuning_for_cpu(module: ir.Module, tuning: Tuning, has_kernels: bool) -> Iterator[Pass]:
-    from callmodule._compiler.passes.cpu import channels_last, drop_identities, fold_padding, keep_tables, unroll_loops, use_kernels
+    from callmodule._compiler.passes.cpu import (
+        channels_last,
+        drop_identities,
+        fold_padding,
+        keep_tables,
+        unroll_loops,
+        use_kernels,
+    )
 
     if has_kernels and ir.walk(module, "stablehlo.while"):
         yield from (unroll_loops.UnrollLoops(), drop_identities.DropIdentities())

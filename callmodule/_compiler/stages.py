@@ -17,9 +17,7 @@ from callmodule._core.signature import Shape, Spec, solve
 from callmodule._ir import parsing
 from callmodule._xla import mlir
 
-_TUNABLE = tuple(
-    f"stablehlo.{name}" for name in (*ir.PRODUCTS, "batch_norm_training", "reduce", "reduce_window")
-)
+_TUNABLE = tuple(f"stablehlo.{name}" for name in (*ir.PRODUCTS, "batch_norm_training", "reduce", "reduce_window"))
 """A module with none of these has nothing for the CPU's passes."""
 
 

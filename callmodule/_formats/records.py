@@ -42,6 +42,7 @@ _RECORDS: dict[str, Any] = {
         Tree,
         manifest.Code,
         manifest.Function,
+        manifest.InPanels,
         manifest.Manifest,
         manifest.Target,
         program.Description,

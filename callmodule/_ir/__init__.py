@@ -2,6 +2,7 @@
 
 from callmodule._ir.attributes import (
     DotNumbers,
+    GatherNumbers,
     Window,
     channel,
     comparison,
@@ -10,6 +11,7 @@ from callmodule._ir.attributes import (
     dot_attribute,
     dot_numbers,
     drop_attributes,
+    gather_attribute,
     gather_numbers,
     group_mesh_axes,
     integer,

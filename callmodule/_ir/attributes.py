@@ -136,6 +136,10 @@ def dot_attribute(numbers: DotNumbers) -> Attribute:
     return stablehlo.DotDimensionNumbers.get(**numbers._asdict())
 
 
+def gather_attribute(numbers: GatherNumbers) -> Attribute:
+    return stablehlo.GatherDimensionNumbers.get(*numbers)
+
+
 def convolution_attribute(numbers: ConvolutionNumbers) -> Attribute:
     return stablehlo.ConvDimensionNumbers.get(**numbers._asdict())
 

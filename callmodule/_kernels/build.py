@@ -1,6 +1,6 @@
 """Compiling the kernels, with the clang that the `ziglang` package holds.
 
-Installing runs this file alone, so it imports nothing of callmodule. `python build.py` builds in a checkout.
+Installing runs this file alone, so it imports nothing of callmodule. It needs only `ziglang` to build in a checkout.
 """
 
 import os
@@ -34,7 +34,15 @@ INSTRUCTION_SETS = {
 MACHINE = {"arm64": "aarch64"}.get(platform.machine(), platform.machine())
 _SYSTEMS = {"linux": "linux-gnu.2.17", "darwin": "macos.11.0"}
 # Only the multiply-adds that the source names are fused, so that every set gives the same sums.
-_FLAGS = ("-std=c++20", "-O2", "-ffp-contract=off", "-fno-exceptions", "-fno-rtti", "-fno-stack-protector", "-fomit-frame-pointer")
+_FLAGS = (
+    "-std=c++20",
+    "-O2",
+    "-ffp-contract=off",
+    "-fno-exceptions",
+    "-fno-rtti",
+    "-fno-stack-protector",
+    "-fomit-frame-pointer",
+)
 _WARNINGS = ("-Wall", "-Wextra", "-Wno-psabi", "-Wno-missing-designated-field-initializers", "-Werror")
 
 
@@ -42,13 +50,10 @@ def sets_of_this_machine() -> list[str]:
     return [name for name, each in INSTRUCTION_SETS.items() if each.machine == MACHINE and sys.platform in _SYSTEMS]
 
 
-def sources() -> list[Path]:
-    return [Path(__file__), *sorted(SOURCE.glob("[!.]*"))]
-
-
-def path_of(name: str) -> Path:
+def file_name(name: str) -> str:
     """It depends on the source, so a library from before a change is never taken for this one."""
-    return BUILT / f"{name}-{zlib.crc32(b''.join(path.read_bytes() for path in sources())):08x}.so"
+    sources = [Path(__file__), *sorted(SOURCE.glob("*.h")), SOURCE / "library.cc"]
+    return f"{name}-{zlib.crc32(b''.join(path.read_bytes() for path in sources)):08x}.so"
 
 
 def command(chosen: InstructionSet, *arguments: str | Path) -> Sequence[str | Path]:
@@ -57,26 +62,26 @@ def command(chosen: InstructionSet, *arguments: str | Path) -> Sequence[str | Pa
     return [sys.executable, "-m", "ziglang", "cc", *target, *shape, *_FLAGS, *_WARNINGS, *arguments]
 
 
-def build() -> list[Path]:
+def build(folder: Path = BUILT) -> list[Path]:
     """The libraries for this kind of machine. Those that are up to date are kept."""
     import subprocess
     import tempfile
     from concurrent.futures import ThreadPoolExecutor
 
     def compile_one(name: str) -> Path:
-        if not (path := path_of(name)).exists():
-            BUILT.mkdir(exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=BUILT) as folder:
-                partial = Path(folder, path.name)
+        if not (path := folder / file_name(name)).exists():
+            folder.mkdir(exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                partial = Path(scratch, path.name)
                 arguments = ("-shared", "-s", "-fPIC", "-fvisibility=hidden", "-o", partial, SOURCE / "library.cc")
-                caches = {"ZIG_GLOBAL_CACHE_DIR": folder, "ZIG_LOCAL_CACHE_DIR": folder}
+                caches = {"ZIG_GLOBAL_CACHE_DIR": scratch, "ZIG_LOCAL_CACHE_DIR": scratch}
                 subprocess.run(command(INSTRUCTION_SETS[name], *arguments), env=os.environ | caches, check=True)
                 partial.replace(path)
         return path
 
     with ThreadPoolExecutor() as pool:
         paths = list(pool.map(compile_one, sets_of_this_machine()))
-    for stale in set(BUILT.glob("*.so")).difference(paths):
+    for stale in set(folder.glob("*.so")).difference(paths):
         stale.unlink(missing_ok=True)
     return paths
 

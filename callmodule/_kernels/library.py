@@ -39,7 +39,7 @@ def choice() -> Choice:
         raise CallModuleError(f"CALLMODULE_KERNELS is {wanted!r}, but here it can be: {listed([*names, 'off'])}")
     if not names:
         return Choice(why_not="ours need Linux or macOS, and a CPU with AVX2, AVX-512 or NEON")
-    if not (path := build.path_of(name := wanted or names[0])).exists():
+    if not (path := build.BUILT / build.file_name(name := wanted or names[0])).exists():
         return Choice(why_not="ours are not built from this source; install callmodule with pip")
     try:
         ctypes.CDLL(str(path))
@@ -55,8 +55,11 @@ def load() -> ctypes.CDLL:
     return library
 
 
-def handlers() -> dict[str, Any]:
-    """A capsule for each target, as jaxlib takes them."""
+def capsule(function: Any) -> object:
+    """A C function as jaxlib takes it."""
     signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
-    capsule = signature(("PyCapsule_New", ctypes.pythonapi))
-    return {PREFIX + name: capsule(getattr(load(), f"callmodule_{name}"), None, None) for name in KERNELS}
+    return signature(("PyCapsule_New", ctypes.pythonapi))(function, None, None)
+
+
+def handlers() -> dict[str, object]:
+    return {PREFIX + name: capsule(getattr(load(), f"callmodule_{name}")) for name in KERNELS}

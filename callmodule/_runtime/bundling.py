@@ -10,7 +10,7 @@ from callmodule._compiler import outside_weights
 from callmodule._core.program import Export, Request
 from callmodule._core.weights import Weight
 from callmodule._formats import readers, records
-from callmodule._formats.bundles import writing
+from callmodule._formats.bundles import panels, writing
 from callmodule._formats.bundles.manifest import Code, Function, Manifest, Target
 from callmodule._formats.records import StoredExecutable
 from callmodule._runtime import background
@@ -45,8 +45,9 @@ def save(runner: Runner, path: Path, compiled: dict[Request, StoredExecutable] |
     bound = {specs[at].name: each.as_weight() for at, each in runner.mode.bound.items()}
     others = [target for target in artifact.targets if target is not engine.store.target]
     own = _target(engine, lifted, compiled or {})
-    values = [bundle.weight(name) for target in others for name in target.weights] if bundle else []
-    values += [*artifact.baked.values(), *bound.values()]
+    in_targets = [bundle.weight(name) for target in others for name in target.weights] if bundle else []
+    in_targets += lifted if own.executables else []
+    values = list(artifact.baked.values())
     functions = []
     for export in _exports(artifact):
         with artifact.named_in_errors():
@@ -63,8 +64,9 @@ def save(runner: Runner, path: Path, compiled: dict[Request, StoredExecutable] |
         {},
         engine.tuning,
         bundle.manifest.signature if bundle else artifact.options.signature,
+        panels.find({weight.name: weight for weight in values}.values(), in_targets),
     )
-    writing.write(path, content, {weight.name: weight for weight in [*values, *lifted]})
+    writing.write(path, content, {weight.name: weight for weight in [*values, *bound.values(), *in_targets]})
     return content
 
 

@@ -45,7 +45,7 @@ def _request(prepared: Prepared, description: Description, size: int) -> Request
 def _rehearse(prepared: Prepared, description: Description, request: Request, devices: Devices) -> None:
     # Only the compiler knows which ops it can give a bounded size.
     if prepared.has_bounds:
-        compiling.compile_for(prepared, (), devices, request, Tuning(), pack=False)
+        compiling.compile_for(prepared, (), devices, request, Tuning())
         return
     with parsing.opened(prepared.module) as module:
         pipeline.run(pipeline.specializing(module, request), module)

@@ -314,11 +314,6 @@ def _host_memory() -> int | None:
     return min(cap for cap in caps if cap > 0)
 
 
-def processor_has(*features: str) -> bool:
-    """Whether the CPU has any of these features, as Linux or NumPy names them."""
-    return not set(_processor()).isdisjoint(features)
-
-
 def _processor() -> list[str]:
     """The system, and the CPU's features. Linux lists more of them than NumPy knows."""
     if not os.path.exists("/proc/cpuinfo"):

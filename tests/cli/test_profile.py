@@ -16,6 +16,7 @@ from callmodule._runtime.profiling.timeline import spans_of
 from callmodule._xla.profiler import Event
 
 W = normal(256, 256) / 16
+PRODUCT = "callmodule.product"
 
 
 def looped(x):
@@ -44,7 +45,14 @@ def test_ops_source_lines_and_trace(folder):
     def runs(opcode):
         return sum(row["runs"] for row in report["ops"] if opcode in row["name"].split())
 
-    assert [runs(opcode) for opcode in ("dot", "tanh", "while", "conditional", "sort", "cosine")] == [3, 3, 1, 1, 1, 0]
+    assert [runs(opcode) for opcode in (PRODUCT, "tanh", "while", "conditional", "sort", "cosine")] == [
+        3,
+        0,
+        1,
+        1,
+        1,
+        0,
+    ]
     for table in ("ops", "sources"):
         total = sum(row["seconds"] for row in report[table]) + report["seconds_outside_ops"]
         assert total == pytest.approx(report["seconds"])
@@ -53,7 +61,7 @@ def test_ops_source_lines_and_trace(folder):
 
     slices = [event for event in json.loads((folder / "trace.json").read_text())["traceEvents"] if event["ph"] == "X"]
     assert [event["name"] for event in slices if "args" not in event] == ["call 1", "call 2", "call 3", "call 4"]
-    assert [e["args"]["source"].endswith(line) for e in slices if "dot" in e["name"].split()] == [True] * 12
+    assert [e["args"]["source"].endswith(line) for e in slices if PRODUCT in e["name"].split()] == [True] * 12
     for a, b in itertools.pairwise(sorted(slices, key=lambda event: (event["tid"], event["ts"]))):
         assert a["tid"] != b["tid"] or a["ts"] + a["dur"] <= b["ts"] + 1e-6
 
@@ -71,11 +79,10 @@ def test_top_folds_the_other_rows():
     assert "others" in profile("model", "--random", "--dim", "b=64", "--top", 1, "--calls", 1, "--strict-numerics")
 
 
-@pytest.mark.filterwarnings("ignore:the precision")
-def test_precision_changes_the_ops(folder):
+def test_it_shows_whose_kernel_ran(folder):
     (folder / "dense").write_bytes(exported(lambda x: x @ W, "b, 256"))
-    assert "s8[" in profile("dense", "x.npy", "--precision", "int8")
-    assert "s8[" not in profile("dense", "x.npy")
+    assert PRODUCT in profile("dense", "x.npy", "--precision", "int8")
+    assert " dot" in profile("dense", "x.npy", "--strict-numerics")
 
 
 def test_a_model_that_computes_nothing(folder):

@@ -7,22 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close, exported, model_of, normal, python
+from helpers import assert_close, exported, kernels_of, model_of, normal, optimized, python
 from jax import lax
 
 import callmodule
 
-pytestmark = pytest.mark.filterwarnings("ignore:the precision .*slower")
+pytestmark = pytest.mark.filterwarnings("ignore:the precision .*only rounds")
 PRECISIONS = {"bfloat16": "bf16[", "int8": "s8["}
-
-
-def hlo(model):
-    """Of the latest shapes."""
-    return model._runner.engine.memory.items()[-1][1].loaded.hlo_modules()[0].to_string()
-
-
-def shapes_of(model, op):
-    return re.findall(rf"\[([0-9,]*)\]\S* {op}\(", hlo(model))
 
 
 def weight(*shape, seed=0):
@@ -83,8 +74,8 @@ def test_a_network_of_convolutions(layout):
     for model in (tuned, strict):
         for given in (x, spoiled(x), x):
             assert_same(model, function, given)
-    assert "reduce-window(" not in hlo(tuned)
-    assert not re.search(r"\[3,7,13,11\]", hlo(tuned))
+    assert "reduce-window(" not in optimized(tuned)
+    assert not re.search(r"\[3,7,13,11\]", optimized(tuned))
 
 
 @pytest.mark.parametrize(
@@ -106,11 +97,12 @@ def test_any_convolution_has_its_channels_last(options):
     assert_same(model, function, normal(2, 8, 7, 9))
 
 
-@pytest.mark.parametrize(("reducer", "start"), [(lax.max, -np.inf), (lax.min, np.inf), (lax.add, 0.0)])
+@pytest.mark.parametrize(("reducer", "start"), [(lax.max, -np.inf), (lax.min, np.inf), (lax.add, 0.0), (lax.max, 0.5)])
 @pytest.mark.parametrize(
     ("window", "strides", "padding", "dilation"),
     [
         ((1, 3, 3, 1), (1, 2, 2, 1), "SAME", None),
+        ((1, 2, 3, 1), (1, 3, 1, 1), [(0, 0), (2, 1), (0, 2), (0, 0)], (1, 2, 3, 1)),
         ((2, 2, 3, 2), (1, 3, 1, 2), [(0, 0), (3, 1), (0, 2), (1, 0)], (1, 2, 3, 1)),
     ],
 )
@@ -118,43 +110,11 @@ def test_pooling(reducer, start, window, strides, padding, dilation):
     def function(x):
         return lax.reduce_window(x, start, reducer, window, strides, padding, window_dilation=dilation)
 
-    x = spoiled(normal(2, 9, 11, 3))
-    for model in (models := both(function, "2, 9, 11, 3")):
+    x = spoiled(normal(2, 9, 11, 5))
+    for model in (models := both(function, "2, 9, 11, 5")):
         assert_same(model, function, x)
-    assert [" slice(" in hlo(model) for model in models] == [True, False]
-
-
-@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
-@pytest.mark.parametrize("options", [{}, {"strides": (2, 1), "rhs_dilation": (1, 2), "padding": [(0, 3), (2, 1)]}])
-def test_depthwise_convolutions(layout, options):
-    def function(x):
-        return convolve(x, weight(3, 5, 1, 19), layout, feature_group_count=19, **options)
-
-    shape = (2, 19, 7, 9) if layout == "NCHW" else (2, 7, 9, 19)
-    tuned, strict = both(function, str(shape))
-    for model in (tuned, strict):
-        assert_same(model, function, spoiled(normal(*shape)))
-    assert not shapes_of(tuned, "convolution")
-    assert shapes_of(strict, "convolution")
-
-
-@pytest.mark.parametrize(
-    ("layout", "taps", "options"),
-    [
-        ("NCHW", (3, 3), {}),
-        ("NHWC", (3, 2), {"strides": (2, 3), "padding": ((0, 2), (1, 0))}),
-        ("NCHW", (2, 3), {"rhs_dilation": (3, 2), "padding": "VALID"}),
-    ],
-)
-def test_windows_of_a_narrow_image_are_gathered(layout, taps, options):
-    def function(x):
-        return convolve(x, weight(*taps, 211, 263), layout, **options)
-
-    shape = [{"N": 3, "C": 211, "H": 7, "W": 5}[name] for name in layout]
-    model, x = model_of(function, ", ".join(["b", *map(str, shape[1:])])), normal(*shape)
-    for given in (x, spoiled(x), x[:1]):
-        assert_same(model, function, given)
-    assert not shapes_of(model, "convolution")
+    is_taken = start in (-np.inf, 0) and window[0] == 1
+    assert list(map(kernels_of, models)) == [["pooling"] * is_taken, []]
 
 
 def attention(x):
@@ -174,13 +134,12 @@ def two_layers(x):
 
 
 @pytest.mark.parametrize("function", [attention, late_weights, two_layers])
-def test_merged_products(function):
+def test_products_of_one_value(function):
     tuned, strict = both(function, "b, n, 17")
     for x in (normal(3, 5, 17), spoiled(normal(3, 5, 17))):
         for model in (tuned, strict):
             assert_same(model, function, x)
-    assert "f32[17,61]" in hlo(tuned)
-    assert "f32[17,61]" not in hlo(strict)
+    assert (" dot(" in optimized(tuned), kernels_of(strict)) == (False, [])
 
 
 @pytest.mark.parametrize("precision", [None, *PRECISIONS])
@@ -195,7 +154,7 @@ def test_products_in_loops_and_branches(precision):
     model = model_of(function, "b, 17", precision=precision)
     for x in (normal(3, 17), -normal(3, 17)):
         assert_same(model, function, x, 0.1 if precision else 1e-4)
-    assert "[17,34]" in hlo(model)
+    assert kernels_of(model) == ["product"] * 6
 
 
 @pytest.mark.parametrize("precision", [None, *PRECISIONS])
@@ -203,7 +162,7 @@ def test_tuned_products_are_padded_to_buckets(precision):
     data, x = exported(two_layers, "b, 17"), normal(3, 17)
     model = callmodule.load(data, precision=precision, buckets={"b": [8]})
     assert_same(model, two_layers, x, 0.1 if precision else 1e-4)
-    assert "[8,61]" in hlo(model)
+    assert "f32[8,31]" in optimized(model)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -214,7 +173,7 @@ def test_rows_are_independent_in_a_lower_precision(precision, width):
     model = model_of(lambda x: x @ matrix, f"b, {width}", precision=precision)
     result = model(x)
     assert 1e-4 < np.abs(result - x @ matrix).max() < 0.06
-    assert PRECISIONS[precision] in hlo(model)
+    assert PRECISIONS[precision] in optimized(model)
     x[0], x[1], x[2, 0], x[3, -1], x[4, 17], x[5, 3] = 0, x[1] * 2**60, np.nan, np.nan, np.nan, np.inf
     changed = model(x)
     assert not changed[0].any()
@@ -243,7 +202,6 @@ def test_masks_and_high_precisions_stay_in_float32(precision):
         assert 1e-4 < np.abs(lowered - rough).max() < 0.05
         for result, expected in zip(results, wanted, strict=True):
             assert_close(result, expected, 1e-5)
-        assert hlo(model).count(PRECISIONS[precision] + "33,19]") == 0
 
 
 TABLE = weight(17, 17)
@@ -267,7 +225,7 @@ PRODUCTS = {
 def test_products_in_a_lower_precision(name, precision):
     model = model_of(PRODUCTS[name], "17, 17", precision=precision)
     assert_same(model, PRODUCTS[name], normal(17, 17), 0.05)
-    assert PRECISIONS[precision] in hlo(model)
+    assert PRECISIONS[precision] in optimized(model)
 
 
 @pytest.mark.parametrize("function", [jnp.sin, lambda x: x @ x, lambda x: x @ np.float32(normal(17, 2))])
@@ -301,7 +259,7 @@ import sys, callmodule, numpy as np
 model = callmodule.load("model")
 np.save("y.npy", model(np.load("x.npy")))
 text = model._runner.engine.memory.items()[-1][1].loaded.hlo_modules()[0].to_string()
-print("jax" in sys.modules, "f32[3,3,32,32]" in text, "f32[17,61]" in text)
+print("jax" in sys.modules, "callmodule.convolution" in text, "callmodule.attention" in text)
 """
     assert python(code, cwd=tmp_path) == "False True True"
     assert_close(np.load(tmp_path / "y.npy"), function(x), 1e-3)

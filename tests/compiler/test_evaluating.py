@@ -141,7 +141,7 @@ def test_only_what_is_the_same_on_every_device_is_known(number, source, op, targ
     assert folded is None or folded.tobytes() == callmodule.load(text)(constant)[2].tobytes()
 
 
-@pytest.mark.filterwarnings("ignore:the precision .*slower")
+@pytest.mark.filterwarnings("ignore:the precision .*only rounds")
 def test_a_dequantized_weight_with_a_zero_point_gets_a_lower_precision():
     codes, x = np.random.default_rng(0).integers(0, 256, (64, 32), np.uint8), normal(3, 64)
 

@@ -4,10 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 import pass_reference
 import pytest
+import scipy.special
 from helpers import DATA, ROOT, assert_close, refused, run_in_plain_jaxlib
 from jax._src.lib import lapack
 
@@ -18,12 +18,14 @@ from callmodule._compiler.passes.lift_weights import LiftWeights
 from callmodule._compiler.passes.refine_shapes import RefineShapes
 from callmodule._core import signature
 from callmodule._ir import parsing
+from callmodule._runtime import kernels
 from callmodule._xla import mlir
 
 X, Y = np.float32([1, 2]), np.float32([3, 4.5])
 W = np.float32([[1, 2], [3, 4]])
 N = np.int32(2)
 ROW, IMAGE = np.ones((1, 128), np.float32), np.arange(6, dtype=np.float32).reshape(1, 2, 3)
+WIDE = np.arange(32, dtype=np.float32).reshape(8, 4) / 32
 # The arguments before the pass, those after it, and the results. None where plain XLA cannot run the module.
 CASES = {
     "validate": ([X], [X], [-X]),
@@ -54,7 +56,6 @@ CASES = {
     "freeze-arguments": ([X, Y], [X], [X + Y]),
     "pin-size-arithmetic": ([X], [X], [2 / 7]),
     "refine-shapes": ([X], [X], [-X]),
-    "pad-convolutions": (*[[X.reshape(1, 2, 1), np.float32([1, 10, 100]).reshape(3, 1, 1)]] * 2, [[[[210], [21]]]]),
     "crop-first": (None, [IMAGE, np.ones((1, 3, 1), np.float32)], [[[[12], [0]]]]),
     "clamp-nested-starts": (None, [W.ravel(), np.int32(7)], [[4]]),
     "copy-shared-targets": (*[[X[None], N]] * 2, [[1, 1]]),
@@ -64,19 +65,19 @@ CASES = {
     "expose-checks": (None, [], [-X, -X]),
     "refuse-unsupported": ([X], [X], [X]),
     "channels-last": (*[[IMAGE, W[None]]] * 2, [-W.T @ IMAGE]),
-    "gather-windows": (
-        *[[np.arange(9, dtype=np.float32).repeat(256).reshape(1, 3, 3, 256), np.ones((2, 2, 256, 256), np.float32)]]
-        * 2,
-        [256 * np.repeat([8, 12, 20, 24], 256).reshape(1, 2, 2, 256)],
-    ),
     "mark-kernels": (*[[X.reshape(1, 2, 1)]] * 2, [[[[21]]]]),
     "merge-products": ([ROW], [ROW], [[[128, 256]], [[256, 128]]]),
-    "pack-weights": (*[[X.repeat(128), 2 * np.eye(256, dtype=np.float32)]] * 2, [2 * X.repeat(128)]),
     "store-lower-precision": ([ROW], [ROW], [[[128, 256]]]),
     "store-weight-layouts": ([ROW], [ROW], [[[128, 256]]]),
-    "unroll-loops": ([X, W], [X, W], [X @ W @ W]),
-    "unroll-windows": (*[[np.float32([1, 2, -3, -4])]] * 2, [[2, -3]]),
-    "use-lower-precision": (*[[W, W.astype(ml_dtypes.bfloat16)]] * 2, [W @ W]),
+    "store-panels": ([ROW], [ROW], [[[128, 256]]]),
+    "unroll-loops": ([X], [X], [-X]),
+    "drop-identities": ([X, Y], [X, Y], [X]),
+    "expand-batch-norms": (*[[W, X, Y]] * 2, [(W - Y) / np.sqrt(X + 0.5) * X + Y]),
+    "fold-padding": ([X], [X], [[1, 3]]),
+    "generalize-products": (*[[IMAGE.reshape(3, 1, 2), W]] * 2, [IMAGE.reshape(3, 1, 2) @ W]),
+    "keep-tables": ([X], [X], [[np.cos(X)] * 3]),
+    "recompose-erfc": ([X], [X], [scipy.special.erfc(X)]),
+    "use-kernels": (*[[WIDE[:2], WIDE, WIDE[:, 0]]] * 2, [np.tanh(WIDE[:2] @ WIDE.T + WIDE[:, 0])]),
 }
 
 
@@ -89,6 +90,7 @@ def static(text):
 )
 def test_values_before_and_after(name):
     lapack._lapack.initialize()
+    kernels.register_own()
     *arguments, expected = CASES[name]
     for text, given in zip((pass_reference.example(name)[1], pass_reference.rewritten(name)), arguments, strict=True):
         if given is not None:

@@ -8,7 +8,17 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import assert_close, exported, model_of, normal, ops_in_each_call, refused, weights_of
+from helpers import (
+    assert_close,
+    exported,
+    kernels_of,
+    model_of,
+    normal,
+    ops_in_each_call,
+    optimized,
+    refused,
+    weights_of,
+)
 
 import callmodule
 from callmodule._xla.client import Devices
@@ -39,9 +49,9 @@ def test_what_depends_on_weights_alone_leaves_the_call(name):
     model = model_of(FUNCTIONS[name], "b, 64")
     for rows in (1, 5):
         assert_close(model(normal(rows, 64)), FUNCTIONS[name](normal(rows, 64)))
-    assert weights_of(model) == [((64, 64), "float32")]
-    ops = ops_in_each_call(model)
-    assert ("transpose" in ops, ops.count("dot_general")) == (False, 1)
+    assert weights_of(model) == [((64, 64) if name == "inverse" else (4, 64, 16), "float32")]
+    assert (kernels_of(model), ops_in_each_call(model).count("dot_general")) == (["product"], 1)
+    assert "transpose" not in optimized(model)
     assert len(model._runner.engine.prepared.module) < W.nbytes / 4
 
 

@@ -16,7 +16,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import xxhash
-from helpers import DATA, NEGATE, ROOT, assert_close, cli, command_line, exported, normal, python, refused
+from helpers import DATA, NEGATE, ROOT, assert_close, cli, command_line, exported, normal, python, refused, weights_of
 from servers import serving
 
 import callmodule
@@ -90,14 +90,47 @@ def test_it_is_still_the_whole_model(saved):
         model.vjp().vjp()
 
 
+def as_panels(matrix):
+    return matrix.reshape(len(matrix), -1, 16).swapaxes(0, 1)
+
+
+def test_a_bundle_of_version_3_opens(tmp_path):
+    weight, x = np.arange(100 * 200, dtype=np.float32).reshape(100, 200) % 7 - 3, np.round(normal(2, 200) * 9)
+    callmodule.load(DATA / "v3.bundle", strict_numerics=True).save(tmp_path / "again")
+    for path in (DATA / "v3.bundle", tmp_path / "again"):
+        np.testing.assert_array_equal(callmodule.load(path)(x), x @ weight.T)
+        np.testing.assert_array_equal(callmodule.load(path, strict_numerics=True)(x), x @ weight.T)
+        assert (report_of(path)["version"], path.stat().st_size < 1.3 * weight.nbytes) == (3, True)
+
+
+LAYOUTS = {
+    "ragged": (lambda x, w: x @ w, (2, 300), (300, 70)),
+    "convolution": (lambda x, w: jax.lax.conv(x, w, (1, 1), "SAME"), (1, 50, 4, 4), (40, 50, 3, 3)),
+    "heads": (lambda x, w: jnp.einsum("bd,hdk->bhk", x, w), (2, 200), (3, 200, 30)),
+    "stack": (lambda x, w: jax.lax.scan(lambda x, w: (x @ w.T / 9, 0), x, w)[0], (2, 90), (3, 90, 90)),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_weight_in_panels_is_in_the_bundle_once(name, tmp_path):
+    function, shape, weight = LAYOUTS[name]
+    x, weight = normal(*shape), normal(*weight)
+    model = callmodule.load(exported(function, str(shape), str(weight.shape))).bind({1: weight})
+    model(x)
+    model.save(tmp_path / "b")
+    assert (tmp_path / "b").stat().st_size < 1.5 * weight.nbytes
+    for strict in (False, True):
+        assert_close(callmodule.load(tmp_path / "b", strict_numerics=strict, cache_dir=False)(x), function(x, weight))
+
+
 def test_the_container_is_a_zip_whose_weights_can_be_mapped(bundle):
     content = bundle.read_bytes()
     with zipfile.ZipFile(bundle) as archive:
         assert archive.testzip() is None
         assert archive.comment.decode() == xxhash.xxh3_128_hexdigest(content[:-32])
         names = [name for name in archive.namelist() if name.startswith("weights/")]
-        assert sorted(archive.read(name) for name in names) == sorted(a.tobytes() for a in (W, V, V.T))
-        assert [content.index(archive.read(name)) % 64 for name in names] == [0, 0, 0]
+        assert sorted(archive.read(name) for name in names) == sorted(as_panels(a).tobytes() for a in (W, V.T))
+        assert [content.index(archive.read(name)) % 64 for name in names] == [0, 0]
     assert bundle.stat().st_mode & 0o044
 
 
@@ -191,7 +224,7 @@ def test_compile_bakes_weights_into_a_bundle_that_lacked_them(tmp_path):
         cli("compile", tmp_path / "b", "-o", tmp_path / "b", *flags)
     model = callmodule.load(tmp_path / "b", **OFFLINE)
     assert_close(model(normal(2, 320)), normal(2, 320) @ V.T)
-    assert model._runner.engine.prepared.packable_bytes == V.nbytes
+    assert weights_of(model) == [((20, 320, 16), "float32")]
 
 
 def test_compile_refuses_what_it_cannot_do(source, tmp_path):
@@ -256,7 +289,7 @@ def test_any_damage_is_refused(saved):
 def test_a_large_bundle_is_verified_before_its_first_call(bundle, saved, monkeypatch):
     monkeypatch.setattr(reading, "_VERIFIED_AT_ONCE", 0)
     healthy = callmodule.load(saved)
-    bundle.write_bytes(saved.replace(V.tobytes(), (V + 1).tobytes()))
+    bundle.write_bytes(saved.replace(as_panels(V.T).tobytes(), (V + 1).tobytes()))
     with refused("m.bundle is damaged"):
         callmodule.load(bundle)(X)
     assert "is damaged" in cli("inspect", bundle, "--verify", status=1).stderr

@@ -7,7 +7,11 @@ from callmodule import _ir as ir
 WEIGHT_ELEMENTS = 256
 """A constant with at least this many elements is a weight."""
 FLOAT32 = np.dtype(np.float32)
-_OPS = {*ir.ELEMENTWISE, "broadcast_in_dim", "concatenate", "dot_general", "reshape", "reverse", "slice", "transpose"}
+_OPS = {
+    *ir.ELEMENTWISE,
+    *("broadcast_in_dim", "concatenate", "dot_general", "gather", "iota", "pad", "reduce", "reshape", "reverse"),
+    *("slice", "transpose"),
+}
 _CONTROL_FLOW = (*ir.CONTROL_FLOW, "func.func")
 
 
@@ -21,7 +25,7 @@ class Fixed:
         pending = [value]
         while pending:
             top = pending[-1]
-            op = ir.producer_named(top, "constant", "reduce", *_OPS)
+            op = ir.producer_named(top, "constant", *_OPS)
             if op is None or (len(op.regions) and not ir.reducer_name(op)) or ir.element_count(top.type) is None:
                 self._known[pending.pop()] = ir.weight_of(ir.producer(top)) is not None
                 continue

@@ -75,28 +75,21 @@ class Outer(NamedTuple):
         return [self.argument(*pair) for pair in enumerate(operands)]
 
 
-def with_epilogue(
-    anchor: ir.Op, axes: Sequence[Axis], plan: Callable[[Program, Result], Call], scales: View | None = None
-) -> Call:
-    """The call that takes in the most ops after `anchor`. `axes` are the kernel's, as a view of the anchor's result.
-
-    `scales` multiply the sums first.
-    """
+def with_epilogue(anchor: ir.Op, axes: Sequence[Axis], plan: Callable[[Program, Result], Call]) -> Call:
+    """The call that takes in the most ops after `anchor`. `axes` are the kernel's, as a view of the anchor's result."""
     count, reason = ir.element_count(anchor.result.type), Unfit()
     for region in filter(formulas.ends_with_arithmetic, formulas.regions_after(anchor)):
         if ir.element_count(region.root.type) == count:
             try:
-                return plan(*_epilogue(region, View(anchor.result, tuple(axes)), scales))
+                return plan(*_epilogue(region, View(anchor.result, tuple(axes))))
             except Unfit as error:
                 reason = error
     raise reason
 
 
-def _epilogue(region: Region, sums: View, scales: View | None) -> tuple[Program, Result]:
+def _epilogue(region: Region, sums: View) -> tuple[Program, Result]:
     from_root, formula = formulas.view_from_root(region, "anchor"), Formula(region.kinds)
     place = views.through(sums, views.inverse(from_root, region.root))
-    if scales is not None:
-        formula.define(sums, formula.node("multiply", formula.node("anchor", view=sums), formula.node("input", view=scales)))
     return programs.compiled(formula, formula.of(place)), result_at(place)
 
 

@@ -132,9 +132,6 @@ class Formula:
     def number(self, number: float) -> Node:
         return self._nodes.setdefault(repr(float(number)), Node("number", number=float(number)))
 
-    def define(self, view: View, node: Node) -> None:
-        self._found[view] = node
-
     def of(self, place: View) -> Node:
         """For the elements of `place.base`, taken in that order."""
         view = views.through(place, views.view_of(place.base))

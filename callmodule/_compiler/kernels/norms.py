@@ -65,9 +65,14 @@ def _call(region: Region, formula: Formula) -> Call:
         order.append(columns)
         reordering = View(region.root, tuple(views.joined([Piece(each.size, each.strides[-1])]) for each in order))
         dense = views.dense(region.root, [each.size for each in order]).axes
-        *order, columns = (Factor(each.size, (*each.strides[:-1], views.stride_of(axis))) for each, axis in zip(order, dense, strict=True))
+        *order, columns = (
+            Factor(each.size, (*each.strides[:-1], views.stride_of(axis)))
+            for each, axis in zip(order, dense, strict=True)
+        )
     outer = Outer(order)
-    arguments = outer.arguments([view.with_axes((), (Piece(columns.size, at),)) for view, at in zip(every, columns.strides, strict=True)])
+    arguments = outer.arguments(
+        [view.with_axes((), (Piece(columns.size, at),)) for view, at in zip(every, columns.strides, strict=True)]
+    )
     attributes = program.attributes | {"over": [len(reduced), int(over_columns)]}
     return Call("normalization", [*outer.sizes, columns.size], arguments, attributes, reordering)
 

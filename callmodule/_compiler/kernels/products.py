@@ -31,7 +31,9 @@ class Side(NamedTuple):
     def as_rows(self) -> View:
         """[batch, free, summed], with the last adjacent."""
         view = views.view_of(self.value).grouped(self.batch, self.free, self.summed)
-        return view if views.is_adjacent(view.axes[2]) else views.in_order(self.value, self.batch, self.free, self.summed)
+        return (
+            view if views.is_adjacent(view.axes[2]) else views.in_order(self.value, self.batch, self.free, self.summed)
+        )
 
     def as_columns(self) -> View:
         """[batch, summed, free], with one stride for each of the last two."""
@@ -71,15 +73,16 @@ def plan(op: ir.Op) -> Call:
     found, everywhere = panels.find(right), views.repeated(views.size_of(left.axes[0]))
     operands = [left, beside(found.view if found else right, rows)]
     attributes = {"depth": [depth], "panels": [int(found is not None)]}
-    if found and found.index is not None:
+    if found and found.scales:
+        operands.append(found.scales.with_axes(everywhere, *found.scales.axes))
+    if found and found.layer is not None:
         count, *rest = found.view.base.type.shape
         attributes["stack"] = [count, math.prod(rest)]
-        operands.append(View(ops.as_index(found.index), (everywhere, ())))
+        operands.append(View(ops.as_index(found.layer), (everywhere, ())))
 
     def call(program: Program, result: Result) -> Call:
         every = [*operands, *program.inputs, result.view]
         outer, numbers = Outer.of(every, shared=[1]), attributes | program.attributes
         return Call("product", [*outer.sizes, columns], outer.arguments(every), numbers, result.reordering)
 
-    scales = found and found.scales and found.scales.with_axes(everywhere, *found.scales.axes)
-    return calls.with_epilogue(op, result_axes(op, first, second), call, scales)
+    return calls.with_epilogue(op, result_axes(op, first, second), call)

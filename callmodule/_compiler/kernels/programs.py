@@ -39,43 +39,43 @@ def compiled(formula: Formula, root: Node) -> Program:
 
 def _primitive(formula: Formula, name: str, *operands: Node) -> Node:
     """The same value, from ops that have an opcode."""
-    node, number, (a, *others) = formula.node, formula.number, operands
+    node, number, a, b = formula.node, formula.number, operands[0], operands[-1]
 
     def lowered(name: str, *operands: Node) -> Node:
         return _primitive(formula, name, *operands)
 
-    match name, *others:
-        case "negate",:
+    match name:
+        case "negate":
             return node("xor", a, number(-0.0))
-        case "abs",:
+        case "abs":
             return node("xor", node("or", a, number(-0.0)), number(-0.0))
-        case "not",:
+        case "not":
             return node("xor", a, node("true"))
-        case "convert",:
+        case "convert":
             return node("and", a, number(1))
-        case "rsqrt",:
+        case "rsqrt":
             return node("divide", number(1), node("sqrt", a))
-        case "logistic",:
+        case "logistic":
             return node("divide", number(1), node("add", node("exponential", lowered("negate", a)), number(1)))
-        case "any",:
+        case "any":
             return node("GT", node("max", lowered("convert", a)), number(0))
-        case "all",:
+        case "all":
             return lowered("not", lowered("any", lowered("not", a)))
-        case "NE", b:
+        case "NE":
             return lowered("not", node("EQ", a, b))
-        case "power", b:
+        case "power":
             return node("square", a) if b.number == 2 else node("multiply", node("square", a), a)
-        case "multiply", b if b.number is not None and a.name == "xor" and is_number(a.operands[1], -0.0):
+        case "multiply" if b.number is not None and a.name == "xor" and is_number(a.operands[1], -0.0):
             return node("multiply", a.operands[0], number(-b.number))
-        case "multiply", b if a is b:
+        case "multiply" if a is b:
             return node("square", a)
-        case "clamp", x, high:
-            return lowered("minimum", lowered("maximum", x, a), high)
-        case "select", chosen, other:
-            if is_number(other, 0):
-                return node("and", chosen, a)
-            return node("xor", node("and", node("xor", chosen, other), a), other)
-        case (("maximum" | "minimum"), b):
+        case "clamp":
+            return lowered("minimum", lowered("maximum", operands[1], a), b)
+        case "select" if is_number(b, 0):
+            return node("and", operands[1], a)
+        case "select":
+            return node("xor", node("and", node("xor", operands[1], b), a), b)
+        case "maximum" | "minimum":
             x, bound = (a, b) if a.number is None else (b, a)
             if name == "maximum" and is_number(bound, 0):
                 return node("rectify", x, bound)

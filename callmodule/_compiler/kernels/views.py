@@ -174,7 +174,7 @@ def copied(view: View, shape: Sequence[int]) -> ir.Value:
 
 
 def in_order(value: ir.Value, *groups: Sequence[int]) -> View:
-    """As `whole(value).grouped`, but of a copy that XLA makes, in which each group is dense and the last is adjacent."""
+    """As `whole(value).grouped`, but of a copy that XLA makes with its axes in that order."""
     shape = [math.prod(value.type.shape[at] for at in group) for group in groups]
     return dense(ops.transpose(value, list(itertools.chain(*groups))), shape)
 

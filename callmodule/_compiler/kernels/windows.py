@@ -8,7 +8,9 @@ from callmodule._compiler.kernels import calls, formulas, panels, views
 from callmodule._compiler.kernels.calls import Argument, Call, Result
 from callmodule._compiler.kernels.programs import Program
 from callmodule._compiler.kernels.views import Unfit, View
+from callmodule._compiler.passes.layouts import stored
 from callmodule._compiler.passes.layouts.store_weight_layouts import store_kernel
+from callmodule._ir import array_ops as ops
 
 _LEAST_CHANNELS = 4
 _MOST_POOLED = 1 << 12
@@ -25,7 +27,9 @@ def _is_depthwise(op: ir.Op) -> bool:
     """Whether its groups are so small that each stays in its own lanes."""
     numbers, shape = ir.convolution_numbers(op), op.operands[1].type.shape
     inputs, groups = shape[numbers.kernel_input_feature_dimension], ir.integer(op, "feature_group_count")
-    return groups > 1 and shape[numbers.kernel_output_feature_dimension] == inputs * groups and not panels.WIDTH % inputs
+    return (
+        groups > 1 and shape[numbers.kernel_output_feature_dimension] == inputs * groups and not panels.WIDTH % inputs
+    )
 
 
 def matrix_count(op: ir.Op) -> int:
@@ -36,7 +40,9 @@ def matrix_count(op: ir.Op) -> int:
 def _in_groups(view: View, groups: int) -> View:
     """Its last axis is split, and the groups come first."""
     *sizes, last = map(views.size_of, view.axes)
-    order = views.dense(view.base, [*sizes, groups, last // groups]).grouped([-2], *([at] for at in range(len(sizes))), [-1])
+    order = views.dense(view.base, [*sizes, groups, last // groups]).grouped(
+        [-2], *([at] for at in range(len(sizes))), [-1]
+    )
     return views.through(order, view)
 
 
@@ -51,7 +57,9 @@ def _images(value: ir.Value, *groups: Sequence[int]) -> View:
     return view if is_plain else views.in_order(value, *groups)
 
 
-def _sweeps(op: ir.Op, images: View, axes: Sequence[int], sizes: Sequence[int], steps: Sequence[int]) -> dict[str, list[int]]:
+def _sweeps(
+    op: ir.Op, images: View, axes: Sequence[int], sizes: Sequence[int], steps: Sequence[int]
+) -> dict[str, list[int]]:
     """As `windows.h` reads them. `axes` count among those that the op's window lists."""
     window, found = ir.window(op), [[1, 0, 1, 1, 1, 1, 1, 0]]
     for at, axis, size, count in zip(axes, images.axes[1:-1], sizes, steps, strict=True):
@@ -73,17 +81,37 @@ def _planned(op: ir.Op, kernel: str, sums: View, operands: Sequence[View], attri
     return calls.with_epilogue(op, sums.axes, call)
 
 
+def _pad_image(op: ir.Op) -> None:
+    """The kernels skip a window's padding, which is the same as zeros only for weights that are known to be finite."""
+    window, numbers, (image, kernel) = ir.window(op), ir.convolution_numbers(op), op.operands
+    sizes = zip(numbers.input_spatial_dimensions, numbers.kernel_spatial_dimensions, strict=True)
+    if any(image.type.shape[own] < kernel.type.shape[other] for own, other in sizes):
+        raise Unfit("its weights may not be finite, and XLA skips the padding of an image smaller than they are")
+    rank = image.type.rank
+    edges, gaps = [(0, 0)] * rank, [0] * rank
+    for at, axis in enumerate(numbers.input_spatial_dimensions):
+        edges[axis], gaps[axis] = window.padding[at], window.input_dilations[at] - 1
+    op.operands[0] = ops.pad(op.operands[0], 0, edges, gaps)
+    ir.drop_attributes(op, "padding", "lhs_dilation")
+
+
 def convolution(op: ir.Op) -> Call:
     if not has_kernel(op):
         raise Unfit("it has batch groups, or neither one nor two spatial axes")
+    if stored.is_marked(op.operands[1], "not-finite"):
+        raise Unfit("it has a weight that is not finite")
     if any(ir.integers(op, "window_reversal")):
         store_kernel(op)
+    if not panels.are_behind(op.operands[1]):
+        _pad_image(op)
     numbers, (image, kernel), groups = ir.convolution_numbers(op), op.operands, matrix_count(op)
     taps, inputs = numbers.kernel_spatial_dimensions, numbers.kernel_input_feature_dimension
     axes = [numbers.input_batch_dimension, *numbers.input_spatial_dimensions, numbers.input_feature_dimension]
     images = _images(image, *([at] for at in axes))
     matrix = [*taps, inputs], [numbers.kernel_output_feature_dimension]
-    found = panels.find(_in_groups(views.view_of(kernel).grouped(*matrix), groups)) if panels.are_behind(kernel) else None
+    found = (
+        panels.find(_in_groups(views.view_of(kernel).grouped(*matrix), groups)) if panels.are_behind(kernel) else None
+    )
     weights = found.view if found else _in_groups(_images(kernel, *matrix), groups)
     steps = [op.result.type.shape[at] for at in numbers.output_spatial_dimensions]
     attributes = _sweeps(op, images, range(len(taps)), [kernel.type.shape[at] for at in taps], steps)
@@ -92,7 +120,12 @@ def convolution(op: ir.Op) -> Call:
     sums = _in_groups(views.whole(op.result).grouped(pixels, [numbers.output_feature_dimension]), groups)
     window, each_pixel = ir.window(op), images.grouped(range(len(taps) + 1), [-1])
     is_pointwise = window.is_plain and not any(map(any, window.padding)) and set(window.strides) == {1}
-    if is_pointwise and not _is_depthwise(op) and len(each_pixel.axes[0]) <= 1 and all(kernel.type.shape[at] == 1 for at in taps):
+    if (
+        is_pointwise
+        and not _is_depthwise(op)
+        and len(each_pixel.axes[0]) <= 1
+        and all(kernel.type.shape[at] == 1 for at in taps)
+    ):
         numbers_of_product = {"depth": attributes["channels"], "panels": attributes["panels"]}
         return _planned(op, "product", sums, [_in_groups(each_pixel, groups), weights], numbers_of_product)
     operands = [_in_groups(images.grouped([0], [-1]), groups), weights]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from callmodule._core.dtypes import Array
 from callmodule._core.program import Description, Request, Tuning
 
-VERSION = 2
+VERSION = 3
 """The newest that this release reads."""
 MARK = "callmodule-bundle"
 """The name of the first member."""
@@ -37,6 +37,13 @@ class Target(NamedTuple):
     executables: tuple[Code, ...]
 
 
+class InPanels(NamedTuple):
+    """Where a weight's values are. With its axes in this order, they are the matrices that the panels hold."""
+
+    panels: str
+    order: tuple[int, ...]
+
+
 class Manifest(NamedTuple):
     functions: tuple[Function, ...]
     """The model, and then its gradients."""
@@ -50,13 +57,17 @@ class Manifest(NamedTuple):
     """The values that 0.1.0 padded with on a user's word. They are reported, and not used."""
     tuning: Tuning
     signature: str | None
+    in_panels: Mapping[str, InPanels] = {}
+    """The weights that have no member of their own."""
 
     @property
     def version(self) -> int:
         """The oldest that can hold it, so that older releases still read what they can."""
-        return 2 if self.functions[0].description.signature.is_named else 1
+        return 3 if self.in_panels else 2 if self.functions[0].description.signature.is_named else 1
 
     @property
     def weights(self) -> list[str]:
+        """Those that have a member."""
         lists = [*(f.constants for f in self.functions), self.baked.values(), self.bound.values()]
-        return list(dict.fromkeys(name for names in [*(t.weights for t in self.targets), *lists] for name in names))
+        names = (name for names in [*(target.weights for target in self.targets), *lists] for name in names)
+        return list(dict.fromkeys(self.in_panels[name].panels if name in self.in_panels else name for name in names))

@@ -12,7 +12,7 @@ from callmodule._core.dtypes import Array
 from callmodule._core.program import Description, Export, ReadOptions
 from callmodule._core.weights import Weight
 from callmodule._formats import records
-from callmodule._formats.bundles import manifest
+from callmodule._formats.bundles import manifest, panels
 from callmodule._formats.bundles.manifest import Function, Manifest
 from callmodule._formats.sealed import SealedFile
 from callmodule.errors import CallModuleError, FileError, listed
@@ -61,6 +61,9 @@ class Bundle:
         return f"weights/{name}" in self._members
 
     def weight(self, name: str) -> Weight:
+        if (place := self.manifest.in_panels.get(name)) is not None:
+            stored, shape = self.weight(place.panels), weights.type_of(name).shape
+            return Weight(name, lambda: panels.restored(stored.read(), shape, place.order), stored.check)
         file, data = self.file, self._members[f"weights/{name}"]
 
         def read() -> Array:

@@ -31,7 +31,8 @@ class Attention {
     strips_ = least(tiles, most(divide_up(tiles, fitting), divide_up(team.size, space_.batches)));
     pitch_ = room + kPanel;  // So that the rows do not share the cache's sets.
     Index strip_tiles = divide_up(tiles, strips_), sums = strip_tiles * divide_up(width_, kWidth);
-    Index scores = strip_tiles * kRows * pitch_, keys = depth_ * room, values = round_up(width_, kPanel) * round_up(room, kMixedKeys);
+    Index scores = strip_tiles * kRows * pitch_, keys = depth_ * room,
+          values = round_up(width_, kPanel) * round_up(room, kMixedKeys);
     Index scratch = sums * sizeof(Tile) + (scores + keys + values) * sizeof(float);
     team.run(space_.batches * strips_, scratch, [&](Worker& worker, Index task) {
       State state{Machine(program_), reinterpret_cast<Tile*>(worker.scratch)};
@@ -80,7 +81,8 @@ class Attention {
     Index tiles = divide_up(space_.rows, kRows), at = task % strips_;
     strip.batch = task / strips_, strip.first_tile = tiles * at / strips_;
     strip.tiles = tiles * (at + 1) / strips_ - strip.first_tile;
-    strip.length = has_lengths_ ? most(0, least(*lengths_.at<int32_t>(space_, strip.batch), space_.columns)) : space_.columns;
+    strip.length =
+        has_lengths_ ? most(0, least(*lengths_.at<int32_t>(space_, strip.batch), space_.columns)) : space_.columns;
     state.machine.select_batch(strip.batch);
     state.keys.select(keys_.at(space_, strip.batch)), state.values.select(values_.at(space_, strip.batch));
     for (Index tile = 0; tile < strip.tiles; tile++) strip.ends[tile] = unmasked(strip, rows_of(strip, tile));
@@ -103,14 +105,16 @@ class Attention {
       Index at = start + (rows.first + r) * mask.row;
       end = mask.type == xla::kPred
                 ? trimmed(static_cast<const uint8_t*>(mask.data) + at, end, strip.length, [](auto x) { return x == 0; })
-                : trimmed(static_cast<const float*>(mask.data) + at, end, strip.length, [](auto x) { return x <= kRemoving; });
+                : trimmed(static_cast<const float*>(mask.data) + at, end, strip.length,
+                          [](auto x) { return x <= kRemoving; });
     }
     return end;
   }
 
   template <class T, class Removes>
   static INLINE Index trimmed(const T* mask, Index floor, Index end, Removes removes) {
-    while (end - kPanel >= floor && __builtin_reduce_and(removes(load<Lanes<T, kPanel>>(mask + end - kPanel)))) end -= kPanel;
+    while (end - kPanel >= floor && __builtin_reduce_and(removes(load<Lanes<T, kPanel>>(mask + end - kPanel))))
+      end -= kPanel;
     while (end > floor && removes(mask[end - 1])) end--;
     return end;
   }
@@ -138,17 +142,17 @@ class Attention {
         Segment segment = segment_of(queries, queries_.row, rows, depth_);
         state.machine.select_rows(rows);
         Index columns = least(least(block, space_.columns - key), round_up(strip.ends[tile] - key, kLanes));
-        multiply<float>(rows.count, {.segments = &segment,
-                                     .end = &segment + 1,
-                                     .panels = {panels, pitch},
-                                     .columns = columns,
-                                     .prefetch = {next, pitch * 4, step},
-                                     .sums = state.sums,
-                                     .is_first = true,
-                                     .machine = &state.machine,
-                                     .column = key,
-                                     .result = state.scores + tile * kRows * pitch_ + key,
-                                     .pitch = pitch_});
+        multiply(rows.count, {.segments = &segment,
+                              .end = &segment + 1,
+                              .panels = {panels, pitch},
+                              .columns = columns,
+                              .prefetch = {next, pitch * 4, step},
+                              .sums = state.sums,
+                              .is_first = true,
+                              .machine = &state.machine,
+                              .column = key,
+                              .result = state.scores + tile * kRows * pitch_ + key,
+                              .pitch = pitch_});
       }
     }
   }
@@ -178,15 +182,17 @@ class Attention {
         store(row + at, weight);
         total += weight;
       }
-      strip.totals[tile][r] = is_empty || !end ? 1 : fold_lanes<kWideLanes>(total, [](auto a, auto b) INLINED { return a + b; });
+      strip.totals[tile][r] =
+          is_empty || !end ? 1 : fold_lanes<kWideLanes>(total, [](auto a, auto b) INLINED { return a + b; });
     }
     return true;
   }
 
   // One block of keys, from `start`. A lone tile has no use for those before it.
-  Panels<float> values_between(Index start, Index end, Packed& values) const {
+  Panels values_between(Index start, Index end, Packed& values) const {
     bool is_kept = space_.rows > kRows;
-    Panels<float> panels{values.panels + is_kept * start * round_up(width_, kPanel), least(kMixedKeys, space_.columns) * kPanel};
+    Panels panels{values.panels + is_kept * start * round_up(width_, kPanel),
+                  least(kMixedKeys, space_.columns) * kPanel};
     if (Index done = most(start, values.count); done < end) {
       pack(values.source + done * values_.row, end - done, values_.row, width_, values_.column,
            const_cast<float*>(panels.from(done - start, 0).data), panels.pitch);
@@ -200,7 +206,7 @@ class Attention {
     for (Index tile = 0; tile < strip.tiles; tile++) end = most(end, strip.ends[tile]);
     float* result = result_.at(space_, strip.batch);
     for (Index start = 0; start < end; start += kMixedKeys) {
-      const Panels<float> values = values_between(start, least(start + kMixedKeys, end), state.values);
+      const Panels values = values_between(start, least(start + kMixedKeys, end), state.values);
       const char* next = reinterpret_cast<const char*>(values.data + kMixedKeys * round_up(width_, kPanel));
       Index step = start + kMixedKeys < state.values.count ? divide_up(64, strip.tiles) : 0;
       for (Index tile = 0; tile < strip.tiles; tile++, next += kMixedKeys * step) {
@@ -209,7 +215,8 @@ class Attention {
         Rows rows = rows_of(strip, tile);
         Tile* sums = state.sums + tile * across;
         Segment segment = segment_of(state.scores + start, pitch_, {tile * kRows, rows.count}, length);
-        multiply<float>(rows.count, {&segment, &segment + 1, values, width_, {next, values.pitch * 4, step}, sums, start == 0});
+        multiply(rows.count,
+                 {&segment, &segment + 1, values, width_, {next, values.pitch * 4, step}, sums, start == 0});
         for (int r = 0; r < rows.count && start + length == strip.ends[tile]; r++) {
           float* to = result + (rows.first + r) * result_.row;
           for (Index at = 0; at < width_; at += kLanes) {

@@ -44,7 +44,9 @@ struct Operand {
   }
 };
 
-inline int bytes_of(xla::DataType type) { return type == xla::kPred || type == xla::kS8 ? 1 : type == xla::kBF16 ? 2 : 4; }
+inline int bytes_of(xla::DataType type) {
+  return type == xla::kPred || type == xla::kS8 ? 1 : type == xla::kBF16 ? 2 : 4;
+}
 
 inline Index elements_of(const xla::Buffer& buffer) {
   Index count = 1;
@@ -85,7 +87,8 @@ class Call {
       bool is_array = all.kinds[at] == xla::kArrayAttribute && all.items[at]->type == xla::kS64;
       if (!require(is_array, "an attribute is not an array of i64")) break;
       Numbers found{static_cast<const Index*>(all.items[at]->data), Index(all.items[at]->count)};
-      for (Index i = 0; i < found.count; i++) require(-kLargest < found[i] && found[i] < kLargest, "a number is too large");
+      for (Index i = 0; i < found.count; i++)
+        require(-kLargest < found[i] && found[i] < kLargest, "a number is too large");
       return problem ? Numbers{} : found;
     }
     return {};

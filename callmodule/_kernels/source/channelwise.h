@@ -1,7 +1,8 @@
 // Windows whose channels stay in their lanes: pooling, depthwise convolutions, and convolutions with small groups.
 #pragma once
 
-#include "product.h"
+#include "threads.h"
+#include "weights.h"
 #include "windows.h"
 
 constexpr int kLargestOf = -1, kSumOf = 0;  // A positive kind is the size of a convolution's groups.
@@ -37,7 +38,7 @@ class Channelwise {
   // One of a window's lines, or one of its columns, that meets the image.
   struct Tap {
     Index offset, weights;  // In the image, for the tile's first row; and in a panel.
-    unsigned rows;        // A bit for each row of the tile that it meets.
+    unsigned rows;          // A bit for each row of the tile that it meets.
   };
 
   struct Taps {
@@ -49,7 +50,7 @@ class Channelwise {
   struct Line {
     Taps taps;
     const float* image;
-    Panels<float> panels;
+    Panels panels;
     Machine& machine;
     float* result;
     Index pitch;
@@ -65,17 +66,18 @@ class Channelwise {
   template <int Kind>
   OUTLINED void run(const Part& part, Tap* lines, Machine& machine) const {
     const Sweep &down = windows_.down, &across = windows_.across;
-    Panels<float> panels{};
+    Panels panels{};
     if (Kind > 0) {
       const Operand& own = weights_->operand;
-      panels = weights_->has_panels ? Panels<float>{own.at(space_, 0), own.row} : Panels<float>{own.at(space_, 0), kPanel, own.row};
+      panels = weights_->has_panels ? Panels{own.at(space_, 0), own.row} : Panels{own.at(space_, 0), kPanel, own.row};
     }
     for (Index tile = part.tile; tile < part.tile_end;) {
       Index line = tile / windows_.tiles_in_line, first_tile = line * windows_.tiles_in_line;
       const float* image = windows_.operand.at(space_, 0) + line / down.steps * windows_.operand.row;
       Tap* columns = lines;
       for (Index tap = 0, y = line % down.steps; tap < down.window; tap++) {
-        if (Index at = down.source(y, tap); at >= 0) *columns++ = {at * down.pitch, tap * across.window * Kind * panels.step, 0};
+        if (Index at = down.source(y, tap); at >= 0)
+          *columns++ = {at * down.pitch, tap * across.window * Kind * panels.step, 0};
       }
       for (; tile < least(part.tile_end, first_tile + windows_.tiles_in_line); tile++) {
         Rows rows = windows_.tile_in_line(tile - first_tile);
@@ -100,7 +102,8 @@ class Channelwise {
       line.machine.select_columns(column, kWidth);
       Vector x[R][W];
       combine<Kind, false>(x, line, column, kLanes);
-      if constexpr (Kind == 1 && R >= kRows - 2) {  // Only the commonest tiles get their own copy of the machine's code.
+      if constexpr (Kind == 1 &&
+                    R >= kRows - 2) {  // Only the commonest tiles get their own copy of the machine's code.
         line.machine.compute(x);
         float* const result = line.result + column;
         const Index pitch = line.pitch;
@@ -159,7 +162,7 @@ class Channelwise {
   static INLINE void combine(Vector (&x)[R][W], const Line& own, Index column, int lanes) {
     constexpr int kGroup = Kind > 0 ? Kind : 1, kUnrolled = kGroup < kLanes ? kGroup : 1;
     const Taps taps = own.taps;
-    const Panels<float> panels = own.panels.from(0, column);
+    const Panels panels = own.panels.from(0, column);
     // A group may begin in an earlier vector.
     const float* image = own.image + (IsRagged ? column / kGroup * kGroup : column);
     EACH_VECTOR x[r][v] = Kind == kLargestOf ? -kInfinity : 0;
@@ -170,7 +173,8 @@ class Channelwise {
           _Pragma("clang loop unroll_count(kUnrolled)") for (int which = 0; which < kGroup; which++) {
             Vector w[W];
             UNROLLED for (int v = 0; v < W * (Kind > 0); v++) {
-              const float* from = weights + tap->weights + which * panels.step + v * kLanes / kPanel * panels.pitch + v * kLanes % kPanel;
+              const float* from = weights + tap->weights + which * panels.step + v * kLanes / kPanel * panels.pitch +
+                                  v * kLanes % kPanel;
               w[v] = IsRagged ? load_first(from, lanes) : load(from);
             }
             UNROLLED for (int r = 0; r < R; r++) {
@@ -207,7 +211,8 @@ inline void depthwise(Call& call) {
   Program program(call, space);
   Operand result = call.result(space, space.columns);
   call.require(weights.operand.type == xla::kF32, "the weights have the wrong type");
-  if (call.require(space.batches == 1, "there may be no batch axes")) Channelwise(call, group, windows, &weights, program, result);
+  if (call.require(space.batches == 1, "there may be no batch axes"))
+    Channelwise(call, group, windows, &weights, program, result);
 }
 
 // Operands: the images, and the program's inputs.
@@ -217,5 +222,6 @@ inline void pooling(Call& call) {
   Windows windows(call, space, space.columns);
   Program program(call, space);
   Operand result = call.result(space, space.columns);
-  if (call.require(space.batches == 1, "there may be no batch axes")) Channelwise(call, kind, windows, nullptr, program, result);
+  if (call.require(space.batches == 1, "there may be no batch axes"))
+    Channelwise(call, kind, windows, nullptr, program, result);
 }

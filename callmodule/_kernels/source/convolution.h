@@ -23,7 +23,6 @@ class WindowRows {
     return found;
   }
 
-  bool has_padding() const { return windows_.down.has_padding() || windows_.across.has_padding(); }
   Index most_segments() const { return least(windows_.taps, kBlockDepth / channels_ + 2); }
 
   // Padding is read from a row of zeros. A tap that finds only padding has no segment.
@@ -78,7 +77,7 @@ class WindowRows {
 };
 
 // Operands: the images, the weights as a matrix of [taps * channels, columns], and the program's inputs.
-// Weights in panels must be finite.
+// Where there is padding, the weights must be finite.
 inline void convolution(Call& call) {
   Space space = call.space();
   Index channels = call.number("channels", 1);
@@ -86,6 +85,6 @@ inline void convolution(Call& call) {
   Weights weights(call, space, call.times(windows.taps, channels));
   Program program(call, space);
   Operand result = call.result(space, space.columns);
-  if (!call.require(weights.operand.type == xla::kF32, "the weights have the wrong type")) return;
-  Product<WindowRows, float>(call, WindowRows(windows, space.rows, channels), weights, program, result);
+  if (call.problem) return;
+  Product<WindowRows>(call, WindowRows(windows, space.rows, channels), weights, program, result);
 }

@@ -70,9 +70,9 @@ INLINE Wide tanh(Wide x) {
 INLINE Wide erf(Wide x) {
   Wide a = capped(magnitude(x), 4);
   Wide curve = polynomial(a * a, 0.12837912f, -0.37612325f, 0.1128018f, -0.0267113f, 0.004917538f, -5.631365e-4f);
-  Exponential parts(
-      polynomial(a, -0.002299172f, -1.1196684f, -0.64952934f, -0.094072856f, 0.017930843f, -0.0020742705f, 1.074458e-4f),
-      Wide(1));
+  Exponential parts(polynomial(a, -0.002299172f, -1.1196684f, -0.64952934f, -0.094072856f, 0.017930843f, -0.0020742705f,
+                               1.074458e-4f),
+                    Wide(1));
   return with_sign_of(x, a < 1 ? multiply_add(a, curve, a) : multiply_add(-parts.mantissa, parts.power, Wide(1)));
 }
 

@@ -6,23 +6,12 @@
 
 #include "program.h"
 
-constexpr int kPanel = 16;  // Columns. A matrix is stored as [columns / 16, depth, 16].
+constexpr int kPanel = 16;          // Columns. A matrix is stored as [columns / 16, depth, 16].
 constexpr Index kBlockDepth = 768;  // The most.
 static_assert(kWidth % kPanel == 0 && kPanel % kLanes == 0);
 
-struct Bfloat16 {
-  uint16_t bits;
-};
-
-INLINE Vector widened(const float* from) { return load(from); }
-INLINE Vector widened(const int8_t* from) { return __builtin_convertvector(load<Lanes<int8_t, kLanes>>(from), Vector); }
-INLINE Vector widened(const Bfloat16* from) {
-  return Vector(__builtin_convertvector(load<Lanes<uint16_t, kLanes>>(from), Lanes<uint32_t, kLanes>) << 16);
-}
-
-template <class T>
 struct Panels {
-  const T* data;
+  const float* data;
   Index pitch;          // From one panel to the next.
   Index step = kPanel;  // From one depth to the next. Only the depthwise kernel takes any other.
 
@@ -45,10 +34,9 @@ struct Prefetch {
 };
 
 // Some rows times some columns, over one block of the depth.
-template <class T>
 struct Strip {
   const Segment *segments, *end;
-  Panels<T> panels;
+  Panels panels;
   Index columns;
   Prefetch prefetch;
   Tile* sums;  // One for each tile, unless the block is both the first and the last.
@@ -61,11 +49,13 @@ struct Strip {
 };
 
 // For the tiles from `column` to `end`, which have W vectors each.
-template <int R, int W, class T>
-OUTLINED void multiply_tiles(const Strip<T>& strip, Index column, Index end) {
-  constexpr int kUnrolled = 4, kFetched = R == kRows ? 4 : R > 3 ? 2 : 1;  // Terms for each turn, and for each prefetch.
+template <int R, int W>
+OUTLINED void multiply_tiles(const Strip& strip, Index column, Index end) {
+  constexpr int kUnrolled = 4, kFetched = R == kRows ? 4
+                                          : R > 3    ? 2
+                                                     : 1;  // Terms for each turn, and for each prefetch.
   for (; column < end; column += kWidth) {
-    const Panels<T> panels = strip.panels.from(0, column);
+    const Panels panels = strip.panels.from(0, column);
     const Index ahead_pitch = strip.prefetch.pitch, ahead_step = strip.prefetch.step;
     const char* ahead = strip.prefetch.data + column / kPanel * ahead_pitch;
     const int columns = least(kWidth, end - column);
@@ -77,14 +67,14 @@ OUTLINED void multiply_tiles(const Strip<T>& strip, Index column, Index end) {
     Vector x[R][W];
     EACH_VECTOR x[r][v] = 0;
     for (const Segment* segment = strip.segments; segment != strip.end; segment++) {
-      const T* weights = panels.data + segment->start * kPanel;
+      const float* weights = panels.data + segment->start * kPanel;
       const Index length = segment->length;
       const float* rows[R];
       UNROLLED for (int r = 0; r < R; r++) rows[r] = segment->rows[r] + length;
       auto take = [&](Index k, bool fetches) INLINED {
         Vector w[W];
         UNROLLED for (int v = 0; v < W; v++) {
-          w[v] = widened(weights + v * kLanes / kPanel * panels.pitch + v * kLanes % kPanel);
+          w[v] = load(weights + v * kLanes / kPanel * panels.pitch + v * kLanes % kPanel);
           if (fetches && v * kLanes % kPanel == 0) __builtin_prefetch(ahead + v * kLanes / kPanel * ahead_pitch, 0, 2);
         }
         UNROLLED for (int r = 0; r < R; r++) {
@@ -105,7 +95,7 @@ OUTLINED void multiply_tiles(const Strip<T>& strip, Index column, Index end) {
     Tile& sums = strip.sums[strip.is_first && strip.machine ? 0 : column / kWidth];
     if (!strip.is_first) EACH_VECTOR x[r][v] += load(sums.values[r] + v * kLanes);
     // Only the commonest tiles get their own copy of the machine's code.
-    if (R >= kRows - 1 && W == kVectors && __is_same(T, float) && strip.machine && columns == kWidth) {
+    if (R >= kRows - 1 && W == kVectors && strip.machine && columns == kWidth) {
       strip.machine->compute(x);
       float* const result = strip.result + column;
       const Index pitch = strip.pitch;
@@ -117,8 +107,7 @@ OUTLINED void multiply_tiles(const Strip<T>& strip, Index column, Index end) {
   }
 }
 
-template <class T>
-INLINE void multiply(int rows, const Strip<T>& strip) {
+INLINE void multiply(int rows, const Strip& strip) {
   with_constant<kRows>(rows, [&]<int R>() INLINED {
     Index whole = (strip.columns + kLanes - 1) / kWidth * kWidth, rest = divide_up(strip.columns - whole, kLanes);
     if (whole) multiply_tiles<R, kVectors>(strip, 0, least(whole, strip.columns));
@@ -140,7 +129,8 @@ OUTLINED inline void pack(const float* from, Index depth, Index depth_stride, In
   auto place = [&](Index k, Index column) { return to + column / kPanel * pitch + k * kPanel + column % kPanel; };
   if (column_stride == 1) {
     for (Index k = 0; k < depth; k++) {
-      for (Index at = 0; at < room; at += kLanes) store(place(k, at), load_first(from + k * depth_stride + at, columns - at));
+      for (Index at = 0; at < room; at += kLanes)
+        store(place(k, at), load_first(from + k * depth_stride + at, columns - at));
     }
     return;
   }

@@ -1,4 +1,5 @@
-// Norms and softmax: a program in stages. Each stage but the last leaves a statistic in a temporary, for those after it.
+// Norms and softmax: a program in stages. Each stage but the last leaves a statistic in a temporary, for those after
+// it.
 #pragma once
 
 #include "program.h"
@@ -12,7 +13,10 @@ class Normalization {
   // `over` says whether a statistic is taken over the rows, and whether over the columns. `stages` has three numbers
   // for each statistic: where its steps end, its Ending, and its temporary. The operands are the program's inputs.
   explicit Normalization(Call& call)
-      : space_(call.space()), program_(call, space_), result_(call.result(space_, space_.columns)), stages_(call.numbers("stages")) {
+      : space_(call.space()),
+        program_(call, space_),
+        result_(call.result(space_, space_.columns)),
+        stages_(call.numbers("stages")) {
     Index over[2];
     call.read("over", over, 2, 0);
     over_rows_ = over[0], over_columns_ = over[1];
@@ -24,7 +28,8 @@ class Normalization {
     }
     if (call.problem) return;
     Team team(call, double(space_.batches) * space_.rows * divide_up(space_.columns, kLanes) * (program_.cycles + 8));
-    down_ = over_rows_ ? 1 : divide_up(space_.rows, kRows), across_ = over_columns_ ? 1 : divide_up(space_.columns, kWidth);
+    down_ = over_rows_ ? 1 : divide_up(space_.rows, kRows),
+    across_ = over_columns_ ? 1 : divide_up(space_.columns, kWidth);
     Index parts = space_.batches * down_ * across_, tasks = least(parts, 2 * team.wanted_tasks());
     team.run(tasks, 0, [&](Worker& worker, Index task) {
       Machine machine(program_);
@@ -56,7 +61,8 @@ class Normalization {
   };
 
   void run(Index number, Machine& machine) const {
-    Index batch = number / (down_ * across_), row = number / across_ % down_ * kRows, column = number % across_ * kWidth;
+    Index batch = number / (down_ * across_), row = number / across_ % down_ * kRows,
+          column = number % across_ * kWidth;
     Part part{row, over_rows_ ? space_.rows : least(row + kRows, space_.rows), column,
               over_columns_ ? space_.columns : least(column + kWidth, space_.columns)};
     machine.select_batch(batch);
@@ -67,7 +73,8 @@ class Normalization {
       if (stages_[at + 1] == kKeep) keep(part, machine, statistic);
       if (stages_[at + 1] == kSum) reduce(part, machine, 0, statistic, [](auto a, auto b) INLINED { return a + b; });
       if (stages_[at + 1] == kLargestValue) {
-        reduce(part, machine, -kInfinity, statistic, [](auto a, auto b) INLINED { return __builtin_elementwise_maximum(a, b); });
+        reduce(part, machine, -kInfinity, statistic,
+               [](auto a, auto b) INLINED { return __builtin_elementwise_maximum(a, b); });
       }
     }
     machine.steps = {program_.steps.items + 2 * start, program_.steps.count - 2 * start};

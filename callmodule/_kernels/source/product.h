@@ -1,29 +1,11 @@
 // Rows times a matrix, in blocks that stay in the cache, with a program applied to each finished tile.
 #pragma once
 
-#include "multiply.h"
 #include "threads.h"
+#include "weights.h"
 
-// The right side of a product: panels, or a matrix of floats that is packed block by block.
-struct Weights {
-  Operand operand;
-  Index depth;
-  bool has_panels;
-
-  Weights(Call& call, const Space& space, Index depth, Index beyond = 0)
-      : depth(depth), has_panels(call.number("panels", 0)) {
-    if (!has_panels) {
-      operand = call.operand(space, depth, space.columns, beyond);
-      return;
-    }
-    operand = call.any_operand(space, divide_up(space.columns, kPanel), call.times(depth, kPanel), beyond);
-    call.require_adjacent(operand, kPanel);
-  }
-};
-
-// `Left` has `tiles`, each of which is `rows(tile)`. Its `segments` says where their values are. Where `has_padding`,
-// some of those are zeros that must not meet a weight that is not finite.
-template <class Left, class T>
+// `Left` has `tiles`, each of which is `rows(tile)`. Its `segments` says where their values are.
+template <class Left>
 class Product {
  public:
   Product(Call& call, const Left& left, const Weights& weights, const Program& program, const Operand& result)
@@ -32,7 +14,7 @@ class Product {
     Team team(call, vectors * (weights.depth / 2.0 + program.cycles));
     plan(team.wanted_tasks());
     Index sums = weights.depth > block_depth_ ? task_tiles_ * task_columns_ / kWidth : 1;
-    Index packed = weights.has_panels ? 0 : block_depth_ * task_columns_;
+    Index packed = weights.is_read_in_place() ? 0 : block_depth_ * task_columns_;
     team.run(tasks_, sums * sizeof(Tile) + packed * sizeof(float) + left.most_segments() * sizeof(Segment),
              [&](Worker& worker, Index task) {
                State state{Machine(program), reinterpret_cast<Tile*>(worker.scratch)};
@@ -52,14 +34,12 @@ class Product {
     Tile* sums;
     float* packed = nullptr;
     Segment* segments = nullptr;
-    const T* packed_from = nullptr;
+    const char* packed_from = nullptr;
     Index packed_size = 0;
-    bool is_finite = true;
   };
 
   struct Task {
     Index batch, tile, tiles, column, columns;
-    const T* weights;  // At its first column.
   };
 
   void plan(Index wanted) {
@@ -68,10 +48,12 @@ class Product {
     block_depth_ = weights_.has_panels ? divide_up(weights_.depth, blocks) : least(weights_.depth, kBlockDepth);
     Index across = divide_up(space_.columns, kWidth), down = left_.tiles;
     across_ = divide_up(across, most(1, kBlockWeights / block_depth_ / kWidth));
-    down_ = divide_up(down, weights_.has_panels ? kTaskTiles : 4 * kTaskTiles);
-    // Threads share out the weights or the rows, whichever is more to read. Rows then stay with one core between kernels.
+    down_ = divide_up(down, weights_.is_read_in_place() ? kTaskTiles : 4 * kTaskTiles);
+    // Threads share out the weights or the rows, whichever is more to read. Rows then stay with one core between
+    // kernels.
     double count = double(weights_.depth) * space_.columns;
-    keeps_weights_ = !weights_.has_panels || count > kSharedCacheWeights || count > double(space_.rows) * (weights_.depth + space_.columns);
+    keeps_weights_ = !weights_.is_read_in_place() || count > kSharedCacheWeights ||
+                     count > double(space_.rows) * (weights_.depth + space_.columns);
     Index missing = divide_up(wanted, space_.batches * across_ * down_);
     if (!keeps_weights_) down_ = least(down, down_ * missing);
     across_ = least(across, across_ * divide_up(wanted, space_.batches * across_ * down_));
@@ -85,81 +67,53 @@ class Product {
     Index x = keeps_weights_ ? at / down_ : at % across_, y = keeps_weights_ ? at % down_ : at / across_;
     Index tile = left_.tiles * y / down_, across = divide_up(space_.columns, kWidth);
     Index column = across * x / across_ * kWidth, end = least(across * (x + 1) / across_ * kWidth, space_.columns);
-    const Operand& operand = weights_.operand;
-    Index start = weights_.has_panels ? column / kPanel * operand.row : column * operand.column;
-    return {batch, tile, left_.tiles * (y + 1) / down_ - tile, column, end - column, operand.at<T>(space_, batch) + start};
+    return {batch, tile, left_.tiles * (y + 1) / down_ - tile, column, end - column};
   }
 
-  Panels<T> block(const Task& task, Index start, Index depth, State& state) const {
-    const Operand& operand = weights_.operand;
-    if constexpr (__is_same(T, float)) {
-      if (!weights_.has_panels) {
-        const float* from = task.weights + start * operand.row;
-        Index size = task.columns * (kBlockDepth + 1) + depth;
-        if (from != state.packed_from || size != state.packed_size) {
-          pack(from, depth, operand.row, task.columns, operand.column, state.packed, depth * kPanel);
-          state.is_finite = !left_.has_padding() || are_finite(state.packed, depth * round_up(task.columns, kPanel));
-        }
-        state.packed_from = from, state.packed_size = size;
-        return {state.packed, depth * kPanel};
-      }
+  Panels block(const Task& task, const char* from, Index depth, State& state) const {
+    if (weights_.is_read_in_place()) return {reinterpret_cast<const float*>(from), weights_.operand.row};
+    Index size = task.columns * (kBlockDepth + 1) + depth;
+    if (from != state.packed_from || size != state.packed_size) {
+      weights_.convert(from, depth, task.column, task.columns, state.packed);
     }
-    return {task.weights + start * kPanel, operand.row};
-  }
-
-  static bool are_finite(const float* values, Index count) {
-    Bits all = -1;
-    for (Index at = 0; at < count; at += kLanes) all &= __builtin_elementwise_abs(load(values + at)) < kInfinity;
-    return __builtin_reduce_and(all);
+    state.packed_from = from, state.packed_size = size;
+    return {state.packed, depth * kPanel};
   }
 
   void run(Index number, State& state) const {
-    const Task task = task_at(number);
-    const T* next_task = task_at(least(number + 1, tasks_ - 1)).weights;
+    const Task task = task_at(number), after = task_at(least(number + 1, tasks_ - 1));
+    const Index bytes = bytes_of(weights_.operand.type);
     const float* left = left_.operand.at(space_, task.batch);
     float* result = result_.at(space_, task.batch) + task.column;
     state.machine.select_batch(task.batch);
     for (Index start = 0; start < weights_.depth; start += block_depth_) {
       Index depth = least(block_depth_, weights_.depth - start);
       bool is_last = start + depth == weights_.depth;
-      const Panels<T> panels = block(task, start, depth, state);
+      const char* from = weights_.address(space_, task.batch, start, task.column);
+      const Panels panels = block(task, from, depth, state);
       // Each tile of rows asks for its share of the next block, so that memory is read while we compute.
-      const T* next = !weights_.has_panels ? panels.data : is_last ? next_task : panels.data + depth * kPanel;
-      Index step = next == panels.data ? 0 : divide_up(kPanel * sizeof(T), task.tiles);
-      Strip<T> strip{.segments = state.segments,
-                     .panels = panels,
-                     .columns = task.columns,
-                     .prefetch = {reinterpret_cast<const char*>(next), Index(panels.pitch * sizeof(T)), step},
-                     .sums = state.sums,
-                     .is_first = start == 0,
-                     .machine = is_last ? &state.machine : nullptr,
-                     .column = task.column};
+      const Task& owner = is_last ? after : task;
+      const char* next = weights_.address(space_, owner.batch, is_last ? 0 : start + depth, owner.column);
+      Index step = next == from || !weights_.has_panels ? 0 : divide_up(kPanel * bytes, task.tiles);
+      Strip strip{.segments = state.segments,
+                  .panels = panels,
+                  .columns = task.columns,
+                  .prefetch = {next, step ? weights_.operand.row * bytes : 0, step},
+                  .sums = state.sums,
+                  .is_first = start == 0,
+                  .machine = is_last ? &state.machine : nullptr,
+                  .column = task.column};
       for (Index tile = 0; tile < task.tiles; tile++) {
         const Rows rows = left_.rows(task.tile + tile);
         strip.result = result + rows.first * result_.row, strip.pitch = result_.row * rows.step;
-        if (rows.count && state.is_finite) {
+        if (rows.count) {
           strip.end = left_.segments(left, rows, start, depth, state.segments);
           if (is_last) state.machine.select_rows(rows);
           multiply(rows.count, strip);
-        } else if (rows.count) {
-          multiply_apart(left, rows, start, depth, strip, state);
         }
         strip.prefetch.data += depth * step;
         if (weights_.depth > block_depth_) strip.sums += task_columns_ / kWidth;
       }
-    }
-  }
-
-  // Row by row, since a row alone has no segments in the padding.
-  OUTLINED void multiply_apart(const float* left, const Rows& rows, Index start, Index depth, Strip<T> strip,
-                               State& state) const {
-    Tile* const sums = strip.sums;
-    for (int r = 0; r < rows.count; r++, strip.result += strip.pitch) {
-      const Rows row{rows.first + r * rows.step, 1};
-      strip.sums = reinterpret_cast<Tile*>(sums->values[r]);
-      strip.end = left_.segments(left, row, start, depth, state.segments);
-      state.machine.select_rows(row);
-      multiply(1, strip);
     }
   }
 
@@ -182,7 +136,6 @@ class MatrixRows {
   Index tiles;
 
   Rows rows(Index tile) const { return even_[tile]; }
-  bool has_padding() const { return false; }
   Index most_segments() const { return 1; }
 
   Segment* segments(const float* matrix, const Rows& rows, Index start, Index depth, Segment* to) const {
@@ -202,12 +155,8 @@ inline void product(Call& call) {
   Operand index = is_stacked ? call.operand(space, 1, 1, 0, xla::kS32) : Operand{};
   Program program(call, space);
   Operand result = call.result(space, space.columns);
-  xla::DataType type = weights.operand.type;
-  if (!call.require(type == xla::kF32 || type == xla::kBF16 || type == xla::kS8, "the weights have the wrong type")) return;
+  if (call.problem) return;
   Index chosen = is_stacked ? most(0, least(*static_cast<int32_t*>(index.data), stack[0] - 1)) : 0;
-  weights.operand.data = static_cast<char*>(weights.operand.data) + chosen * stack[1] * bytes_of(type);
-  MatrixRows rows(left, space.rows);
-  if (type == xla::kF32) Product<MatrixRows, float>(call, rows, weights, program, result);
-  if (type == xla::kBF16) Product<MatrixRows, Bfloat16>(call, rows, weights, program, result);
-  if (type == xla::kS8) Product<MatrixRows, int8_t>(call, rows, weights, program, result);
+  weights.operand.data = static_cast<char*>(weights.operand.data) + chosen * stack[1] * bytes_of(weights.operand.type);
+  Product<MatrixRows>(call, MatrixRows(left, space.rows), weights, program, result);
 }

@@ -1,5 +1,5 @@
-// Elementwise arithmetic on a tile, as a list of steps that Python writes. It is how any bias, scale, mask or activation
-// is fused into any kernel. The tile stays in registers, and each step combines it with one slot.
+// Elementwise arithmetic on a tile, as a list of steps that Python writes. It is how any bias, scale, mask or
+// activation is fused into any kernel. The tile stays in registers, and each step combines it with one slot.
 #pragma once
 
 #include "call.h"
@@ -90,7 +90,7 @@ class Program {
   int first_temporary() const { return input_count + constant_count; }
 
   const Space& space;
-  Numbers steps;      // An opcode and a slot for each.
+  Numbers steps;  // An opcode and a slot for each.
   Index head[kHeads];
   double cycles = 4;  // For each vector, roughly.
   int input_count = 0, constant_count = 0;
@@ -101,7 +101,8 @@ class Program {
 // One thread's state for running a program: select a batch, then some rows, and then run it on their tiles.
 class Machine {
  public:
-  explicit Machine(const Program& program) : steps(program.steps), program_(program), input_count_(program.input_count) {
+  explicit Machine(const Program& program)
+      : steps(program.steps), program_(program), input_count_(program.input_count) {
     for (int at = 0; at < program.constant_count; at++) slots_[input_count_ + at] = {program.constants[at], 0};
     for (int at = 0; at < kMostTemporaries; at++) {
       slots_[program.first_temporary() + at] = {temporaries[at].values[0], kWidth};
@@ -130,9 +131,7 @@ class Machine {
 
   // Before each tile. Only the last tile of the selected rows may end within a vector.
   INLINE void select_columns(Index column, int columns) {
-    ROLLED for (int at = 0; at < input_count_; at++) {
-      slots_[at].data = origins_[at] + column;
-    }
+    ROLLED for (int at = 0; at < input_count_; at++) { slots_[at].data = origins_[at] + column; }
     if (!are_regular_ || columns % kLanes) gather(column, columns);
   }
 
@@ -140,7 +139,8 @@ class Machine {
   INLINE void run(const Tile& start, Index column, int columns, float* to, Index pitch) {
     select_columns(column, columns);
     with_constant<kRows>(rows_.count, [&]<int R>() INLINED {
-      with_constant<kVectors>(divide_up(columns, kLanes), [&]<int W>() INLINED { run<R, W>(start, columns, to, pitch); });
+      with_constant<kVectors>(divide_up(columns, kLanes),
+                              [&]<int W>() INLINED { run<R, W>(start, columns, to, pitch); });
     });
   }
 
@@ -158,13 +158,13 @@ class Machine {
 
   template <int R, int W>
   INLINE void compute(Vector (&x)[R][W]) {
-#define HEAD(which, result)                                               \
-  if (const Slot* slot = head_[which]) {                                  \
-    const auto [from, pitch] = *slot;                                     \
-    EACH_VECTOR {                                                         \
+#define HEAD(which, result)                                                                                \
+  if (const Slot* slot = head_[which]) {                                                                   \
+    const auto [from, pitch] = *slot;                                                                      \
+    EACH_VECTOR {                                                                                          \
       [[maybe_unused]] Vector a = x[r][v], b = load(from + (which == kResidual) * r * pitch + v * kLanes); \
-      x[r][v] = result;                                                   \
-    }                                                                     \
+      x[r][v] = result;                                                                                    \
+    }                                                                                                      \
   }
     HEAD(kCentered, a - b)
     HEAD(kScaled, a * b)
@@ -254,7 +254,8 @@ class Machine {
     const float* floats = static_cast<const float*>(input.data) + start;
     const uint8_t* truths = static_cast<const uint8_t*>(input.data) + start;
     bool is_truth = input.type == xla::kPred;
-    auto element = [&](Index at) INLINED { return is_truth ? __builtin_bit_cast(float, -int32_t(truths[at] != 0)) : floats[at]; };
+    auto element = [&](Index at)
+                       INLINED { return is_truth ? __builtin_bit_cast(float, -int32_t(truths[at] != 0)) : floats[at]; };
     for (int at = 0; at < columns; at += kLanes) {
       if (input.column == 0) {
         store(to + at, Vector(element(0)));

@@ -4,7 +4,7 @@
 #include "program.h"
 
 struct Sweep {
-  Index size, pitch;  // Of the image, along this axis.
+  Index size, pitch;                              // Of the image, along this axis.
   Index steps, window, stride, dilation, spread;  // `spread` is how far apart the image's pixels are taken to be.
   Index padding;                                  // Before the image.
 
@@ -19,8 +19,6 @@ struct Sweep {
   INLINE bool is_inside(Index step) const {
     return step * stride >= padding && step * stride + (window - 1) * dilation - padding < size;
   }
-
-  bool has_padding() const { return spread > 1 || source(0, 0) < 0 || source(steps - 1, window - 1) < 0; }
 };
 
 struct Windows {
@@ -29,7 +27,8 @@ struct Windows {
   Index taps;
 
   Windows(Call& call, const Space& space, Index channels) {
-    Index beyond = read(call, "down", down) + read(call, "across", across), pixels = call.times(down.steps, across.steps);
+    Index beyond = read(call, "down", down) + read(call, "across", across),
+          pixels = call.times(down.steps, across.steps);
     taps = call.times(down.window, across.window);
     call.require(space.rows % pixels == 0, "the rows are not whole images");
     operand = call.operand(space, space.rows / pixels, channels, beyond);

@@ -15,14 +15,23 @@ class GeneralizeProducts(Pass):
                 with ir.before(op):
                     numbers = ir.dot_attribute(ir.DotNumbers([], [], [op.operands[0].type.rank - 1], [0]))
                     kept = {name: op.attributes[name] for name in op.attributes}
-                    ir.replace(op, [ir.emit("dot_general", list(op.operands), op.result.type, dot_dimension_numbers=numbers, **kept)])
+                    ir.replace(
+                        op,
+                        [
+                            ir.emit(
+                                "dot_general", list(op.operands), op.result.type, dot_dimension_numbers=numbers, **kept
+                            )
+                        ],
+                    )
         for op in ir.walk(module, "stablehlo.dot_general"):
             if (matrix := _repeated_matrix(op)) is not None:
                 numbers = ir.dot_numbers(op)
                 summed = [at - len(numbers.rhs_batching_dimensions) for at in numbers.rhs_contracting_dimensions]
                 with ir.before(op):
                     op.operands[1] = ops.reshape(matrix, op.operands[1].type.shape[-2:])
-                op.attributes["dot_dimension_numbers"] = ir.dot_attribute(ir.DotNumbers([], [], numbers.lhs_contracting_dimensions, summed))
+                op.attributes["dot_dimension_numbers"] = ir.dot_attribute(
+                    ir.DotNumbers([], [], numbers.lhs_contracting_dimensions, summed)
+                )
         ir.erase_all_unused(module)
 
 

@@ -10,8 +10,8 @@ from callmodule._ir import evaluating
 class MarkKernels(Pass):
     """Marks each constant kernel of a convolution as `finite` or `not-finite`, while its values can still be read.
 
-    Zeros in place of a convolution's padding would make NaN of a weight that is not finite, where XLA skips that
-    weight. So `pad-convolutions` and `gather-windows` add them only for a finite kernel.
+    Zeros in place of a convolution's padding make NaN of a weight that is not finite, and a window that skips its
+    padding does not. So only a finite kernel is stored in panels, and one that is not stays with XLA.
     """
 
     def run(self, module: ir.Module) -> None:

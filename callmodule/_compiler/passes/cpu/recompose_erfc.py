@@ -39,7 +39,8 @@ def digest_of(result: ir.Value, argument: ir.Value) -> str:
                 operands = list(map(name, op.operands))
                 kind = ir.comparison(op) if op.name == "stablehlo.compare" else op.name
                 is_total = "compare_type" in op.attributes and "TOTALORDER" in str(op.attributes["compare_type"])
-                text = f"{kind} {is_total} {value.type.element_type} {sorted(operands) if op.name in _COMMUTATIVE else operands}"
+                operands = sorted(operands) if op.name in _COMMUTATIVE else operands
+                text = f"{kind} {is_total} {value.type.element_type} {operands}"
                 known[value] = xxhash.xxh3_64_hexdigest(text.encode())
         return known[value]
 

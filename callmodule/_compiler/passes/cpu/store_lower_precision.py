@@ -1,5 +1,3 @@
-import math
-
 import numpy as np
 
 from callmodule import _ir as ir
@@ -11,8 +9,6 @@ from callmodule._core.program import PRECISIONS
 from callmodule._ir import array_ops as ops
 from callmodule._ir import evaluating
 
-_MOST_SUMMED = 2**17
-"""A longer sum of products of two int8 values could overflow int32."""
 _LEAST_MASK = 1e4
 """No trained weight is this large."""
 _LEAST_MILD_MASK = 50
@@ -22,7 +18,7 @@ _LEAST_MILD_MASK = 50
 class StoreLowerPrecision(Pass):
     """Stores the weight matrix of each float32 product in `precision`, which is `bfloat16` or `int8`.
 
-    An int8 weight gets a scale for each output channel. `use-lower-precision` then computes in that precision.
+    An int8 weight gets a scale for each output channel. Our product kernel widens the weights as it reads them.
     It leaves a product that asks for a high precision or an algorithm, and a matrix that holds a mask such as -1e9,
     which would round to an infinity or hide the rest of its column.
     """
@@ -44,7 +40,7 @@ class StoreLowerPrecision(Pass):
             is_transposed = weight.type.rank == 2 and summed == [1]
             is_leading = summed == list(range(len(summed))) and (len(summed) == 1 or source != weight)
             is_matrix = source.type.rank == 2 and summed and (is_transposed or is_leading)
-            if not is_float32(op) or numbers.rhs_batching_dimensions or not is_matrix or _is_too_long(weight, summed):
+            if not is_float32(op) or numbers.rhs_batching_dimensions or not is_matrix:
                 ir.decline(op, "it is not a float32 product with one weight matrix")
                 continue
             if "precision_config" in op.attributes and "HIGH" in str(op.attributes["precision_config"]):
@@ -65,10 +61,6 @@ class StoreLowerPrecision(Pass):
         return count
 
 
-def _is_too_long(weight: ir.Value, summed: list[int]) -> bool:
-    return math.prod(weight.type.shape[axis] for axis in summed) > _MOST_SUMMED
-
-
 def _may_hold_a_mask(matrix: ir.Value) -> bool:
     if (array := evaluating.array_of(matrix, {})) is None:
         return True
@@ -86,15 +78,11 @@ def _as_bfloat16(matrix: ir.Value) -> ir.Value:
 
 
 def _as_int8(matrix: ir.Value) -> ir.Value:
-    codes, scales = stored.mark("int8", *quantized(matrix, 1))
-    return ops.apply("multiply", ops.convert(codes, FLOAT32), ops.broadcast(scales, [1], matrix.type.shape))
-
-
-def quantized(matrix: ir.Value, axis: int) -> tuple[ir.Value, ir.Value]:
-    """The matrix in int8, and a scale for each index of `axis`. It is 0 for zeros, and not finite unless all are."""
+    """A column of zeros has the scale 0."""
     shape = matrix.type.shape
-    (largest,) = ir.reduce([ops.apply("abs", matrix)], [ir.scalar(0, FLOAT32)], [1 - axis], ["maximum"])
+    (largest,) = ir.reduce([ops.apply("abs", matrix)], [ir.scalar(0, FLOAT32)], [0], ["maximum"])
     top = ops.full(largest.type.shape, 127, FLOAT32)
-    scaled = ops.apply("multiply", matrix, ops.broadcast(ops.apply("divide", top, largest), [axis], shape))
+    scaled = ops.apply("multiply", matrix, ops.broadcast(ops.apply("divide", top, largest), [1], shape))
     codes = ops.convert(ops.apply("round_nearest_even", scaled), np.dtype(np.int8))
-    return codes, ops.apply("divide", largest, top)
+    codes, scales = stored.mark("int8", codes, ops.apply("divide", largest, top))
+    return ops.apply("multiply", ops.convert(codes, FLOAT32), ops.broadcast(scales, [1], shape))

@@ -23,15 +23,16 @@ class _Weight(NamedTuple):
     side: Side
     view: View
     """Its axes are the batch, the depth and the columns."""
-    index: ir.Value | None = None
-    """If it is one layer of the view's base."""
+    layer: ir.Value | None = None
+    """Which entry of the view's base it is, if that is a stack."""
 
 
 class StorePanels(Pass):
     """Stores the weights of float32 products and convolutions as our kernels read them, in panels of 16 columns.
 
     It takes the layers that a loop picks from a stack, what `store-lower-precision` has narrowed, and the kernels that
-    `mark-kernels` found finite. A matrix that other ops use too stays as it is, so that it is stored once.
+    `mark-kernels` found finite. An embedding that is tied to a product is looked up in the panels. A matrix that any
+    other op uses too stays as it is, so that it is stored once.
     """
 
     def run(self, module: ir.Module) -> None:
@@ -49,13 +50,19 @@ class StorePanels(Pass):
         # The ops that the steps above left unused would count as other users of a weight.
         ir.erase_all_unused(module)
         for base, weights in by_base.items():
-            is_shared = not {each.op for each in weights}.issuperset(_final_users(base))
+            own = {each.op for each in weights}
+            others = [op for op in _final_users(base) if op not in own]
+            is_table = len(weights) == 1 and all(_takes_rows(op, weights[0].view) for op in others)
+            is_shared = len({views.stride_of(each.view.axes[1][-1:]) for each in weights}) > 1 or (
+                others and not is_table
+            )
             for weight in weights:
-                if is_shared or len({views.stride_of(each.view.axes[1][-1:]) for each in weights}) > 1:
-                    ir.decline(weight.op, "other ops read its weight in another layout")
-                else:
-                    with ir.before(weight.op):
-                        _store_matrix(weight)
+                with ir.before(weight.op):
+                    _keep_layout(weight) if is_shared else _store_matrix(weight)
+            for op in () if is_shared else others:
+                with ir.before(op):
+                    ir.replace(op, [panels.rows(base, op.operands[1], op.result.type)])
+        ir.erase_all_unused(module)
         parsing.run_native(module, "cse")
 
 
@@ -67,7 +74,9 @@ def _store_kernel(op: ir.Op) -> None:
     op.operands[1] = ir.defining(op.operands[1]).operands[0]
     store_kernel(op)
     shape, count = op.operands[1].type.shape, windows.matrix_count(op)
-    matrices = ops.reshape(op.operands[1], [(ir.element_count(op.operands[1].type) or 0) // shape[-1], count, shape[-1] // count])
+    matrices = ops.reshape(
+        op.operands[1], [(ir.element_count(op.operands[1].type) or 0) // shape[-1], count, shape[-1] // count]
+    )
     op.operands[1] = ops.reshape(ops.move_axis(panels.store(ops.move_axis(matrices, 1, 0)), 0, 1), shape)
 
 
@@ -98,13 +107,32 @@ def _final_users(value: ir.Value) -> Iterator[ir.Op]:
             yield op
 
 
+def _takes_rows(op: ir.Op, weights: View) -> bool:
+    """Whether it is an embedding's lookup, in a table whose rows are the product's columns."""
+    table = weights.base
+    if op.name != "stablehlo.gather" or op.operands[0] != table or weights != views.whole(table).grouped([], [-1], [0]):
+        return False
+    rank, sizes = op.operands[1].type.rank, ir.integers(op, "slice_sizes")
+    is_plain = ir.gather_numbers(op) == ([rank - 1], [0], [], [], [0], rank - 1)
+    return is_plain and sizes == [1, table.type.shape[1]] and op.operands[1].type.shape[-1] == 1
+
+
+def _keep_layout(weight: _Weight) -> None:
+    """The mark keeps `lift-weights` from storing a transposed copy."""
+    ir.decline(weight.op, "other ops read its weight in another layout")
+    view = views.view_of(weight.side.value)
+    if weight.layer is None and views.is_one_to_one(view):
+        (base,) = stored.mark("matrix", view.base)
+        weight.op.operands[weight.position] = views.copied(view._replace(base=base), weight.side.value.type.shape)
+
+
 def _store_matrix(weight: _Weight) -> None:
     side, view = weight.side, weight.view
     order, shape = [*side.batch, *side.summed, *side.free], list(map(views.size_of, view.axes))[not side.batch :]
-    if weight.index is None:
+    if weight.layer is None:
         matrices = ops.reshape(ops.transpose(side.value, order), shape)
     else:
         layers = Piece(view.base.type.shape[0], ir.element_count(side.value.type) or 0)
         matrices = views.copied(view.with_axes((layers,), *view.axes), [layers.size, *shape])
-    restored = ops.reshape(panels.store(matrices, index=weight.index), [side.value.type.shape[at] for at in order])
+    restored = ops.reshape(panels.store(matrices, layer=weight.layer), [side.value.type.shape[at] for at in order])
     weight.op.operands[weight.position] = ops.transpose(restored, list(map(order.index, range(len(order)))))

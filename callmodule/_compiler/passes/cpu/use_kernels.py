@@ -25,14 +25,16 @@ class UseKernels(Pass):
     """
 
     def run(self, module: ir.Module) -> None:
-        pending, counts = dict.fromkeys(reversed(ir.walk(module, *_PLANS))), collections.Counter[str]()
+        # By their results, since an op's hash changes with its operands.
+        pending = {op.results[0]: op for op in reversed(ir.walk(module, *_PLANS))}
+        counts = collections.Counter[str]()
         while pending:
-            op, _ = pending.popitem()
+            _, op = pending.popitem()
             try:
                 call = _plan(op)
                 replaced = calls.emit(call, op.location)
                 ir.decline(op, f"it runs on our {call.kernel} kernel")
-                ir.erase_unused(replaced, lambda each: pending.pop(each, None))
+                ir.erase_unused(replaced, lambda each: pending.pop(each.results[0], None))
                 counts[call.kernel] += 1
             except Unfit as error:
                 ir.decline(op, f"it stays with XLA: {error}")

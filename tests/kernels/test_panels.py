@@ -1,29 +1,18 @@
-"""Weights are stored as their kernels want them, and packed once within a budget."""
+"""Weights are stored once, as their kernels read them."""
 
-import gc
 import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close, exported, model_of, normal, python, refused
+from helpers import assert_close, exported, kernels_of, model_of, normal, optimized, weights_of
 
 import callmodule
-from callmodule._runtime import packing
-from callmodule._xla import client, releases
+from callmodule._xla import client
 
 W = normal(256, 256) / 16
 CODES = np.random.default_rng(0).integers(-9, 9, (96, 200), np.int8)
-
-
-def optimized(model):
-    """The optimized HLO of the newest executable."""
-    return model._runner.engine.memory.items()[-1][1].loaded.hlo_modules()[0].to_string()
-
-
-def is_packed(model):
-    return "is_constant" in optimized(model)
 
 
 def ops_on_weights(model):
@@ -83,75 +72,49 @@ def test_a_weight_goes_straight_into_its_kernel(name):
     model = model_of(function, str(shape).strip("()"))
     for seed in range(2):
         assert_close(model(normal(*shape, seed=seed)), function(normal(*shape, seed=seed)), 2e-4)
-    assert ops_on_weights(model) in ({"dot"}, {"convolution"})
+    assert ops_on_weights(model) == {"convolution" if name.startswith("3-D") else "custom-call"}
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "int8"])
 def test_a_narrow_weight_is_not_widened(precision):
     model = model_of(lambda x: x @ jnp.asarray(W).T, "b, 256", precision=precision)
     assert_close(model(normal(9, 256)), normal(9, 256) @ W.T, 0.05)
-    assert "dot" in ops_on_weights(model)
-    assert "f32[256,256]" not in optimized(model)
+    assert ops_on_weights(model) == {"custom-call"}
+    assert weights_of(model)[0] == ((16, 256, 16), precision)
 
 
-def test_only_our_own_weights_are_packed():
-    """XLA would not see a change to a marked buffer."""
+def test_a_passed_weight_is_read_anew_in_each_call():
     model, theirs = model_of(lambda x, w: x @ W @ w, "b, 256", "256, 256"), client.aligned_copies([W])[0]
     for _ in range(3):
         theirs += 1 / 256
         assert_close(model(normal(4, 256), theirs), normal(4, 256) @ W @ theirs)
-    assert re.findall(r"parameter\((\d)\).*is_constant", optimized(model).partition("ENTRY")[2]) == ["2"]
 
 
-def test_a_freed_address_does_not_bring_back_its_packed_weight(tmp_path):
-    weights, x = [normal(256, 256, seed=seed) for seed in range(3)], normal(4, 256)
-    for index, weight in enumerate(weights):
-        (tmp_path / str(index)).write_bytes(exported(lambda x, w=weight: x @ w, "b, 256"))
-        np.save(tmp_path / f"{index}.npy", x @ weight)
-    np.save(tmp_path / "x.npy", x)
-    code = """if True:
-        import sys, numpy as np, callmodule
-        x, errors, lasting = np.load("x.npy"), [], callmodule.load("0", cache_dir="cache")
-        for turn in range(30):
-            lasting(x)
-            model = callmodule.load(str(turn % 3), cache_dir="cache")
-            errors += [abs(model(x) - np.load(f"{turn % 3}.npy")).max() for _ in range(2)]
-            del model
-        print(max(errors) < 1e-3, "jax" in sys.modules)"""
-    assert python(code, cwd=tmp_path) == "True False"
+SHARED = {
+    "twice": lambda x: jnp.tanh(x @ W) @ W,
+    "both ways": lambda x: jnp.tanh(x @ W) @ jnp.transpose(W),
+    "tied to an embedding": lambda x: jnp.asarray(W)[x.argmax(1)] @ jnp.transpose(W),
+    "added too": lambda x: x @ W + jnp.asarray(W)[x.argmax()] + (x[:1] * W).sum(0),
+    "in halves": lambda x: x @ jnp.asarray(W)[:, :128] * (x @ jnp.asarray(W)[:, 128:]),
+}
 
 
-@pytest.fixture
-def room_for_one(monkeypatch):
-    gc.collect()
-    monkeypatch.setenv("CALLMODULE_PACK_SIZE", str(sum(held.size for held in packing._all) + W.nbytes))
+def test_a_tied_embedding_is_looked_up_in_its_panels():
+    def function(ids):
+        return jnp.take(table, ids, axis=0, mode="clip") @ jnp.transpose(table)
+
+    table, ids = normal(50, 40), np.int32([[0, 15, 16], [49, 50, -3]])
+    model = model_of(function, ("b, s", "int32"), buckets="auto")
+    assert_close(model(ids), table[ids.clip(0, 49)] @ table.T)
+    assert weights_of(model) == [((4, 40, 16), "float32")]
 
 
-@pytest.mark.parametrize("is_cached", [False, True])
-def test_a_model_past_the_budget_runs_unpacked_until_there_is_room(room_for_one, tmp_path, is_cached):
-    def called():
-        model = model_of(lambda x: x @ W, "b, 256", cache_dir=is_cached and tmp_path)
-        assert_close(model(normal(4, 256)), normal(4, 256) @ W)
-        return model
-
-    first, second = called(), called()
-    assert (is_packed(first), is_packed(second)) == (True, False)
-    del first, second
-    gc.collect()
-    assert is_packed(called())
-
-
-def test_further_shapes_count_only_where_they_have_their_own_copy(room_for_one):
-    model = model_of(lambda x: x @ W, "b, 256", cache_dir=False)
-    for rows in (4, 5):
-        assert_close(model(normal(rows, 256)), normal(rows, 256) @ W)
-    assert is_packed(model) == releases.SHARES_PACKED_WEIGHTS
-
-
-def test_a_bad_budget_is_refused(monkeypatch):
-    monkeypatch.setenv("CALLMODULE_PACK_SIZE", "1G")
-    with refused("CALLMODULE_PACK_SIZE must be a number of bytes"):
-        model_of(lambda x: x @ W, "b, 256")
+@pytest.mark.parametrize("name", SHARED)
+def test_a_shared_weight_is_stored_once(name):
+    model, x = model_of(SHARED[name], "b, 256"), normal(5, 256)
+    assert_close(model(x), SHARED[name](x))
+    assert sum(np.prod(shape) for shape, _ in weights_of(model)) == W.size
+    assert set(kernels_of(model)) == {"product"}
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
@@ -160,23 +123,27 @@ def test_specialize_is_not_tuned(platform):
     model = callmodule.load(exported(function, str(shape).strip("()"), platforms=("cpu", "cuda")))
     text = model.specialize([shape], platform=platform, format="text", split_weights=True).module.decode()
     assert "[b, f, 0, 1]x[o, i, 0, 1]" in text
-    assert "is_constant" not in text
+    assert "callmodule" not in text
 
 
 LOOPS = {
-    "counted": (lambda x: jax.lax.fori_loop(2, 5, lambda i, x: x @ W + i, x), True),
-    "scan": (lambda x: jax.lax.scan(lambda x, s: (x @ W * s, x), x, np.float32([1, 2, 3]), reverse=True)[1], True),
-    "swapping": (lambda x: jax.lax.fori_loop(0, 3, lambda _, p: (p[1], p[0] @ W), (x, -x))[1], True),
-    "long": (lambda x: jax.lax.fori_loop(0, 20, lambda _, x: jnp.tanh(x @ W), x), False),
-    "steps of 2": (lambda x: jax.lax.while_loop(lambda p: p[0] < 4, lambda p: (p[0] + 2, p[1] @ W), (0, x))[1], False),
+    "once": lambda x: jax.lax.fori_loop(4, 5, lambda i, x: x @ W + i, x),
+    "counted": lambda x: jax.lax.fori_loop(2, 5, lambda i, x: x @ W + i, x),
+    "steps of 2": lambda x: jax.lax.while_loop(lambda p: p[0] < 4, lambda p: (p[0] + 2, p[1] @ W), (0, x))[1],
+    "over a stack": lambda x: jax.lax.scan(lambda x, w: (x @ w, 0), x, np.stack([W, W.T, -W]), reverse=True)[0],
+    "past a stack's ends": lambda x: jax.lax.fori_loop(
+        -4, 4, lambda i, x: x @ jax.lax.dynamic_index_in_dim(np.stack([W, W.T]), i, 0, False), x
+    ),
+    "branch": lambda x: jax.lax.cond(x[0, 0] < 99, lambda: x @ W, lambda: x),
 }
 
 
 @pytest.mark.parametrize("name", LOOPS)
-def test_a_short_loop_is_unrolled_for_its_weights_to_be_packed(name):
-    function, is_unrolled = LOOPS[name]
-    model, x = model_of(function, "b, 256"), normal(5, 256)
+def test_weights_in_loops_and_branches_are_in_panels(name):
+    model, x = model_of(LOOPS[name], "b, 256"), normal(5, 256)
     x[1, 0], x[3, 7] = np.nan, np.inf
     for _ in range(2):
-        assert_close(model(x), function(x))
-    assert (is_packed(model), " while(" in optimized(model)) == (is_unrolled, not is_unrolled)
+        assert_close(model(x), LOOPS[name](x))
+    assert [shape[-3:] for shape, _ in weights_of(model)] == [(16, 256, 16)]
+    assert (kernels_of(model), " while(" in optimized(model)) == (["product"], name not in ("once", "branch"))
+    assert not re.search(r"f32\[(1,)?(256,256|16,256,16)\]\S* (fusion|copy)", optimized(model))

@@ -1,0 +1,12 @@
+// RUN: %opt %s --store-panels | filecheck %s
+
+// CHECK: {callmodule.stored = "panels"} {{.*}} : tensor<1x128x16xf32>
+// CHECK: %[[W:.*]] = stablehlo.optimization_barrier {callmodule.stored = "restored"}
+// CHECK-NEXT: stablehlo.dot_general %arg0, %[[W]]
+func.func @main(%x: tensor<1x128xf32>) -> tensor<1x2xf32> {
+  %a = stablehlo.constant dense<1.0> : tensor<128x1xf32>
+  %b = stablehlo.constant dense<2.0> : tensor<128x1xf32>
+  %w = stablehlo.concatenate %a, %b, dim = 1 : (tensor<128x1xf32>, tensor<128x1xf32>) -> tensor<128x2xf32>
+  %0 = stablehlo.dot_general %x, %w, contracting_dims = [1] x [0] : (tensor<1x128xf32>, tensor<128x2xf32>) -> tensor<1x2xf32>
+  return %0 : tensor<1x2xf32>
+}
