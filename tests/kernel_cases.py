@@ -153,7 +153,7 @@ def convolution(image, kernel, stride=1, padding=None, dilation=1, spread=1, is_
     is_depthwise = groups > 1 and image[-1] == kernel[-1] and kernel[-2] in (1, 2, 4, 8, 16)
     is_pointwise = math.prod(kernel[:count]) == stride == spread == 1 and not np.any(padding)
     name = "depthwise" if is_depthwise else "product" if is_pointwise else "convolution"
-    pixels = math.prod(-(-size // stride) for size in image[1:-1]) * image[0]
+    pixels = math.prod(-(-size // stride) for size in image[1:-1]) * image[0]  # A spread image's gaps do not count.
     return Case(name * bool(image[0]), function, [image, kernel][: 1 + is_passed], True, pixels * math.prod(kernel))
 
 
@@ -297,7 +297,7 @@ TIMED = {
     "Convolution, depthwise 3 x 3 at 56 x 56 x 144": convolution((1, 56, 56, 144), (3, 3, 1, 144)),
     "Attention, 96 heads of 128 x 128 x 32": attention(8, 12, 128, 128, 32),
     "Attention, 6 heads of 1024 x 1024 x 64": attention(1, 6, 1024, 1024, 64),
-    "The same, causal": attention(1, 6, 1024, 1024, 64, scores=causal),
+    "The same, causal": attention(1, 6, 1024, 1024, 64, scores=causal)._replace(multiply_adds=6 * 1024 * 1025 * 64),
     "Attention, one query over 4096 keys": attention(1, 16, 1, 4096, 64, shared=4),
     "Layer norm, 1024 x 768": normalized((1024, 768), -1),
     "Softmax, 512 x 2048": Case("normalization", lambda lib, x: lib.softmax(x), [(512, 2048)]),

@@ -55,9 +55,7 @@ def compiled(chosen, folder, sanitizes):
         subprocess.run(build.command(chosen, *flags, "-o", f"{program}.o"), check=True)
         subprocess.run(["gcc", "-fsanitize=address", f"{program}.o", "-o", program], check=True)
     else:
-        subprocess.run(
-            build.command(chosen, *flags, "-s", "-target", f"{chosen.machine}-linux-musl", "-o", program), check=True
-        )
+        subprocess.run(build.command(chosen, *flags, "-s", "-o", program), check=True)
     return program
 
 

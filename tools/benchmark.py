@@ -14,12 +14,12 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from bench import calls, models, report, serving, shipping, soak, stream, sweep, zoo
+from bench import calls, kernels, models, report, serving, shipping, soak, stream, sweep, zoo
 
 import callmodule
 
 CALL_PARTS = ("minilm", "tiny", "distilgpt2")
-PARTS = ("zoo", *CALL_PARTS, "precision", "stream", "sweep", "bundle", "bound", "compare", "serve", "soak")
+PARTS = ("zoo", "kernels", *CALL_PARTS, "precision", "stream", "sweep", "bundle", "bound", "compare", "serve", "soak")
 
 
 def main():
@@ -45,6 +45,9 @@ def main():
         if part == "zoo":
             results[part] = {n: zoo.measure(zoo.stem_of(n, work, arguments.torch_python), rounds) for n in networks}
             print(report.zoo(results[part]), flush=True)
+        elif part == "kernels":
+            results[part] = kernels.measure(rounds)
+            print(report.kernels(results[part]), flush=True)
         elif part in CALL_PARTS:
             results[part] = calls.measure(models.folder_of(part, work, arguments.torch_python), rounds)
             print(report.calls(part, results[part]), flush=True)

@@ -67,10 +67,11 @@ class SealedFile:
         with self._lock:
             if self._is_whole is None:
                 body, mapped = self.data[:-SEAL_BYTES], self._mapped
-                if mapped is None or mapped.is_protected():
-                    self._is_whole = xxhash.xxh3_128_hexdigest(body.data) == self.seal
-                else:
-                    self._is_whole = digest_of_start(mapped.descriptor, len(body)) == self.seal
+                # Hashing the mapping would make all of it resident, also the rows of a table that no call looks up.
+                digest = (
+                    digest_of_start(mapped.descriptor, len(body)) if mapped else xxhash.xxh3_128_hexdigest(body.data)
+                )
+                self._is_whole = digest == self.seal
         if self.check is not None:
             self.check()
         if not self._is_whole:

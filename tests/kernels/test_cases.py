@@ -60,14 +60,14 @@ def other_builds():
     found = {name: (sets[name], True, []) for name in library.runnable()}
     if "avx2" in found and "avx512" not in found:
         found["avx512's tiles on avx2"] = sets["avx512"]._replace(flags=sets["avx2"].flags), True, []
-    return {"neon": (sets["neon"], False, ["qemu-aarch64"])} | found
+    return {"neon": (sets["neon"], False, ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"])} | found
 
 
 @pytest.fixture(scope="module", params=other_builds())
 def replayer(request, tmp_path_factory):
     chosen, sanitizes, emulator = other_builds()[request.param]
     if not importlib.util.find_spec("ziglang") or not shutil.which(emulator[0] if emulator else "gcc"):
-        pytest.skip("it needs the extra [lint], GCC and qemu-user")
+        pytest.skip("it needs the extra [lint], GCC, and Debian's qemu-user and libc6-arm64-cross")
     found = replaying.Replayer([*emulator, replaying.compiled(chosen, tmp_path_factory.mktemp("replay"), sanitizes)])
     found.sanitizes = sanitizes
     yield found

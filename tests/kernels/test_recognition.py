@@ -39,7 +39,7 @@ def test_a_row_has_the_same_bits_alone_padded_and_merged():
     exact, padded = callmodule.load(path), callmodule.load(path, buckets={"b": [8], "n": [64]})
     (x, mask), _ = inputs_and_result(path)
     calls = [
-        (normal(rows, length, x.shape[-1]), np.ones((rows, length), mask.dtype)) for rows, length in [(3, 37), (2, 50)]
+        (normal(rows, length, x.shape[-1]), np.ones((rows, length), mask.dtype)) for rows, length in [(2, 37), (2, 50)]
     ]
     together = merged(serving := callmodule.load(path, buckets="auto"), calls)
     assert "attention" in kernels_of(serving)

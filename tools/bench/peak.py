@@ -9,14 +9,13 @@ import jax
 
 from callmodule import _ir as ir
 from callmodule._ir.parsing import opened
+from callmodule._kernels import library
 
 TRIES, SECONDS_IN_A_TRY = 7, 0.04
 
 
 def multiply_adds_a_second():
     """The best of several short tries of fused multiply-adds in registers, on every core that we may use."""
-    from callmodule._kernels import library
-
     spin, cores = library.load().callmodule_spin, len(os.sched_getaffinity(0))
     with ThreadPoolExecutor(cores) as pool:
 

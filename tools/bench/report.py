@@ -32,6 +32,15 @@ def _ratio(ours, theirs):
     return _with_range(_ratios(ours, theirs))
 
 
+def kernels(table):
+    rows = []
+    for name, found in table.items():
+        share = median(_ratios([found["multiply_adds"] / each for each in found["callmodule"]], found["peak"]))
+        time = _text("", median(found["callmodule"]))
+        rows.append([name, time, _ratio(found["callmodule"], found["xla"]), f"{share:.0%}" if share else ""])
+    return _table(["Layer", "Call", "Ratio to XLA's kernels", "Of the peak"], rows)
+
+
 def _zoo_columns(found):
     """{title: (its format, a figure for each round)}. A column with no format is shown with its range."""
     ours, base, work = found["callmodule"], found["onnxruntime"], found["multiply_adds"]

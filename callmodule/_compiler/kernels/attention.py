@@ -148,14 +148,14 @@ def _lengths(is_real: Node) -> View:
 
 
 def _unmasked(values: View, is_real: Node) -> View:
-    """The values without the zeros that hide their padding, which the kernel never reads."""
+    """The kernel never reads the values of padded keys, so it needs no copy that has zeros there."""
     op = ir.producer_named(values.base, "select")
     if op is not None and views.covers(values):
         mask, inner, fill = Formula({op: "select"}).of(values).operands
         is_same = mask.view and views.is_repeated(mask.view.axes[2]) and mask.view.grouped([0], [1]) == is_real.view
         if is_same and inner.view and is_number(fill, 0):
             return inner.view
-    raise Unfit("its values do not have the mask of its softmax")
+    return values
 
 
 def _result(sums: View) -> Result:

@@ -134,10 +134,9 @@ class Formula:
 
     def of(self, place: View) -> Node:
         """For the elements of `place.base`, taken in that order."""
-        view = views.through(place, views.view_of(place.base))
-        if view not in self._found:
-            self._found[view] = self._computed(view)
-        return self._found[view]
+        if place not in self._found:
+            self._found[place] = self._computed(views.through(place, views.view_of(place.base)))
+        return self._found[place]
 
     def _computed(self, view: View) -> Node:
         op = ir.producer(view.base)
@@ -150,12 +149,18 @@ class Formula:
             return self.node("anchor", view=view)
         if is_reduction(kind):
             return self.node(kind, self.of(_before_reduction(op, view)))
-        spread = tuple(views.repeated(views.size_of(axis)) for axis in view.axes)
-        return self.node(kind, *(self.of(View(each, view.axes if each.type.rank else spread)) for each in op.operands))
+        return self.node(kind, *(self.of(_at_same_places(each, view)) for each in op.operands))
 
     def _known(self, number: float, value: ir.Value) -> Node:
         is_true = number and str(value.type.element_type) == "i1"
         return self.node("true") if is_true else self.number(number)
+
+
+def _at_same_places(operand: ir.Value, result: View) -> View:
+    """`select` and `clamp` may have a scalar for every element."""
+    if operand.type.rank:
+        return View(operand, result.axes)
+    return View(operand, tuple(views.repeated(views.size_of(axis)) for axis in result.axes))
 
 
 def _before_reduction(op: ir.Op, view: View) -> View:

@@ -1,5 +1,6 @@
 """An array as strides into another, so that a kernel reads it where it lies."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -10,6 +11,8 @@ from callmodule._ir import array_ops as ops
 
 MOVES = ("stablehlo.reshape", "stablehlo.transpose", "stablehlo.broadcast_in_dim")
 """These only say where elements are, and leave none out."""
+_remembered = functools.lru_cache(1024)
+"""A model's layers have the same shapes."""
 
 
 class Unfit(Exception):
@@ -43,7 +46,7 @@ def size_of(axis: Axis) -> int:
 
 
 def repeated(size: int) -> Axis:
-    return joined([Piece(size, 0)])
+    return (Piece(size, 0),) if size != 1 else ()
 
 
 def is_repeated(axis: Axis) -> bool:
@@ -72,11 +75,12 @@ def joined(*axes: Iterable[Piece]) -> Axis:
 
 
 def dense(base: ir.Value, shape: Sequence[int]) -> View:
-    axes, stride = [], 1
-    for size in reversed(shape):
-        axes.append((Piece(size, stride),) if size != 1 else ())
-        stride *= size
-    return View(base, tuple(reversed(axes)))
+    return View(base, _dense_axes(tuple(shape)))
+
+
+@_remembered
+def _dense_axes(shape: tuple[int, ...]) -> tuple[Axis, ...]:
+    return tuple(joined([Piece(size, math.prod(shape[at + 1 :]))]) for at, size in enumerate(shape))
 
 
 def whole(value: ir.Value) -> View:
@@ -125,7 +129,12 @@ def _moved(op: ir.Op, view: View) -> View:
 
 def through(outer: View, inner: View) -> View:
     """`outer` is a view of the array that `inner` stands for, and has no slice in it. This joins the two."""
-    runs = joined(*inner.axes)[::-1]
+    return View(inner.base, _composed(outer.axes, inner.axes), inner.offset)
+
+
+@_remembered
+def _composed(outer: tuple[Axis, ...], inner: tuple[Axis, ...]) -> tuple[Axis, ...]:
+    runs = joined(*inner)[::-1]
 
     def followed(size: int, step: int) -> list[Piece]:
         pieces, low = [], 1
@@ -140,9 +149,7 @@ def through(outer: View, inner: View) -> View:
             low *= length
         return pieces[::-1]
 
-    return inner.with_axes(
-        *(joined(*(followed(*piece) if piece.stride else [piece] for piece in axis)) for axis in outer.axes)
-    )
+    return tuple(joined(*(followed(*piece) if piece.stride else [piece] for piece in axis)) for axis in outer)
 
 
 def covers(view: View) -> bool:

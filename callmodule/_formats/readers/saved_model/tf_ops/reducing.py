@@ -137,7 +137,7 @@ def _matmul(node: Node, left: ir.Value, right: ir.Value) -> ir.Value:
     dtype = node.dtype("Tout") if node.has("Tout") else ir.dtype_of(left.type)
     batch = sized.common_shape(*(sized.sizes_of(side)[:-2] for side in (left, right)))
     left = ops.broadcast_to(ops.convert(left, dtype), [*batch, *sized.sizes_of(left)[-2:]])
-    # A plain matrix stays one, so that it can be packed as a weight.
+    # A plain matrix stays one, so that it can be stored as a weight.
     paired = list(range(len(batch))) if right.type.rank > 2 else []
     right = ops.broadcast_to(ops.convert(right, dtype), [*batch[: len(paired)], *sized.sizes_of(right)[-2:]])
     summed = [left.type.rank - 1 - flags[0]], [right.type.rank - 2 + flags[1]]
