@@ -116,7 +116,8 @@ def replace(op: Op, values: Iterable[Value]) -> None:
 def _is_unneeded(op: Op) -> bool:
     if not len(op.results) or any(map(is_used, op.results)) or op.name in (*CONTROL_FLOW, MANUAL, "func.call"):
         return False
-    return op.name.startswith(("stablehlo.", "chlo.")) and not has_effect(op) and not callees(op)
+    is_plain = not callees(op) or (op.name == "stablehlo.composite" and bool(operation_name(op)))
+    return op.name.startswith(("stablehlo.", "chlo.")) and is_plain and not has_effect(op)
 
 
 def erase_unused(op: Op, before_each: Callable[[Op], object] = id) -> None:

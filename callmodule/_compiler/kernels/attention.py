@@ -112,16 +112,21 @@ def _softmax(node: Node) -> _Softmax:
 
 def _queries_and_keys(op: ir.Op, scores: View) -> list[View]:
     """`scores` has the kernel's rows and columns as a view of the product's result."""
-    found = []
-    for position, side in enumerate(products.sides(op)):
-        view = side.as_rows()
-        own = [*(views.repeated(other.size(other.free)) for other in products.sides(op))]
-        own[position] = view.axes[1]
-        outer, across = views.through(scores, view.with_axes(view.axes[0], *own)).axes
-        found.append(view.with_axes(outer, view.axes[2], across))
-    for queries, keys in (found, found[::-1]):
-        if views.is_repeated(queries.axes[2]):
-            return [queries.grouped([0], [1]), keys]
+    pair = products.sides(op)
+
+    def placed(position: int, view: View) -> View:
+        """From [batch, free, summed] to the kernel's [outer, depth, keys]."""
+        free = [
+            view.axes[1] if at == position else views.repeated(each.size(each.free)) for at, each in enumerate(pair)
+        ]
+        outer, across = views.through(scores, view.with_axes(view.axes[0], *free)).axes
+        return view.with_axes(outer, view.axes[2], across)
+
+    for position in (0, 1):
+        whole = views.whole(pair[position].value).grouped(pair[position].batch, pair[position].free, [])
+        if views.is_repeated(placed(position, whole).axes[2]):
+            keys = pair[1 - position].as_columns().grouped([0], [2], [1])
+            return [placed(position, pair[position].as_rows()).grouped([0], [1]), placed(1 - position, keys)]
     raise Unfit("its softmax is not along one operand of the product")
 
 

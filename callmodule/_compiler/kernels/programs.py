@@ -17,7 +17,7 @@ OPCODES = (
 )
 _HEAD = ("subtract", "multiply", "multiply", "add", "add", "rectify", "at_least", "at_most")
 _RESIDUAL = 4
-_ENDINGS = ("keep", "sum", "max")
+_ENDINGS = ("keep", "sum", "sum and store", "max")
 _MOST_INPUTS, _MOST_CONSTANTS, _MOST_TEMPORARIES = 16, 48, 16
 
 _SWAPPED = {"subtract": "subtract_from", "divide": "divide_into", "LT": "GT", "GT": "LT", "LE": "GE", "GE": "LE"}
@@ -92,17 +92,19 @@ class _Writer:
         self._root = root
         self._inputs = [node for node in every if node.name == "input"]
         self._constants = [node for node in every if node.name in ("number", "true")]
-        if len(self._inputs) > _MOST_INPUTS or len(self._constants) > _MOST_CONSTANTS:
+        if len(self._inputs) >= _MOST_INPUTS or len(self._constants) > _MOST_CONSTANTS:
             raise Unfit("its arithmetic has too many operands")
-        self._slots = {node: at for at, node in enumerate([*self._inputs, *self._constants])}
-        self._first_temporary = len(self._slots)
-        self._free = list(range(len(self._slots), len(self._slots) + _MOST_TEMPORARIES))[::-1]
+        self._statistics = _statistics(every)
+        # A kernel with stages has its own result as a last input.
+        first_constant = len(self._inputs) + bool(self._statistics)
+        self._slots = {node: at for at, node in [*enumerate(self._inputs), *enumerate(self._constants, first_constant)]}
+        self._first_temporary = first_constant + len(self._constants)
+        self._free = list(range(self._first_temporary, self._first_temporary + _MOST_TEMPORARIES))[::-1]
         anchors = [node for node in every if node.name == "anchor"]
         if len(anchors) > 1:
             raise Unfit("its result is combined with itself in another order")
         self._anchor = next(iter(anchors), None)
         self._users = {node: [other for other in every if node in other.operands] for node in every}
-        self._statistics = _statistics(every)
         self._steps: list[int] = []
 
     def program(self) -> Program:
@@ -111,6 +113,12 @@ class _Writer:
             ending = node.name if node.name in _ENDINGS else "keep"
             self._write_stage(node if ending == "keep" else node.operands[0])
             self._slots[node] = self._temporary()
+            if (
+                ending == "sum"
+                and node.operands[0].name == "exponential"
+                and len(self._inputs) not in self._slots.values()
+            ):
+                ending, self._slots[node.operands[0]] = "sum and store", len(self._inputs)
             stages += [len(self._steps) // 2, _ENDINGS.index(ending), self._slots[node] - self._first_temporary]
         head, self._anchor = self._head(self._anchor) if self._anchor else ([-1] * len(_HEAD), None)
         self._write_stage(self._root)

@@ -113,6 +113,7 @@ class Attention {
 
   template <class T, class Removes>
   static INLINE Index trimmed(const T* mask, Index floor, Index end, Removes removes) {
+    while (end - 64 >= floor && __builtin_reduce_and(removes(load<Lanes<T, 64>>(mask + end - 64)))) end -= 64;
     while (end - kPanel >= floor && __builtin_reduce_and(removes(load<Lanes<T, kPanel>>(mask + end - kPanel))))
       end -= kPanel;
     while (end > floor && removes(mask[end - 1])) end--;
@@ -213,6 +214,8 @@ class Attention {
         Index length = least(kMixedKeys, strip.ends[tile] - start);
         if (start && length <= 0) continue;
         Rows rows = rows_of(strip, tile);
+        for (Index at = 0; at < width_; at += kWidth)
+          prefetch_tile<true>(result + rows.first * result_.row + at, result_.row);
         Tile* sums = state.sums + tile * across;
         Segment segment = segment_of(state.scores + start, pitch_, {tile * kRows, rows.count}, length);
         multiply(rows.count,

@@ -129,6 +129,7 @@ OUTLINED inline void pack(const float* from, Index depth, Index depth_stride, In
   auto place = [&](Index k, Index column) { return to + column / kPanel * pitch + k * kPanel + column % kPanel; };
   if (column_stride == 1) {
     for (Index k = 0; k < depth; k++) {
+      for (Index at = 0; at < room; at += kPanel) __builtin_prefetch(from + (k + 16) * depth_stride + at);
       for (Index at = 0; at < room; at += kLanes)
         store(place(k, at), load_first(from + k * depth_stride + at, columns - at));
     }
@@ -144,7 +145,7 @@ OUTLINED inline void pack(const float* from, Index depth, Index depth_stride, In
         Vector square[kLanes];
         UNROLLED for (int r = 0; r < kLanes; r++) {
           square[r] = load(rows[r] + k);
-          __builtin_prefetch(rows[r] + k + 2 * kLanes * column_stride, 0, 2);
+          __builtin_prefetch(rows[r] + k + 2 * kLanes * column_stride);
         }
         transpose(square);
         UNROLLED for (int r = 0; r < kLanes; r++) store(place(k + r, column), Bits(square[r]) & is_real);

@@ -6,7 +6,8 @@
 #include "threads.h"
 
 // _compiler/kernels/programs.py lists the same. A stage that ends with kKeep works on statistics alone.
-enum Ending { kKeep, kSum, kLargestValue, kEndings };
+// kSumAndStore leaves its terms in the result, and a step reads them back with the slot after the last input.
+enum Ending { kKeep, kSum, kSumAndStore, kLargestValue, kEndings };
 
 class Normalization {
  public:
@@ -14,9 +15,10 @@ class Normalization {
   // for each statistic: where its steps end, its Ending, and its temporary. The operands are the program's inputs.
   explicit Normalization(Call& call)
       : space_(call.space()),
-        program_(call, space_),
+        program_(call, space_, 1),
         result_(call.result(space_, space_.columns)),
         stages_(call.numbers("stages")) {
+    program_.inputs[program_.input_count - 1] = result_;
     Index over[2];
     call.read("over", over, 2, 0);
     over_rows_ = over[0], over_columns_ = over[1];
@@ -46,42 +48,61 @@ class Normalization {
   // All the elements that share their statistics with one tile.
   struct Part {
     Index row, row_end, column, column_end;
-
-    template <class Body>
-    INLINE void for_each_tile(Machine& machine, Body body) const {
-      for (Index y = row; y < row_end; y += kRows) {
-        Rows rows{y, int(least(kRows, row_end - y))};
-        machine.select_rows(rows);
-        for (Index x = column; x < column_end; x += kWidth) {
-          body(rows, x, int(least(kWidth, column_end - x)));
-          if (column_end - column <= kWidth) machine.prefetch(4 * kRows);  // The CPU does not follow long strides.
-        }
-      }
-    }
+    float* result;
   };
 
   void run(Index number, Machine& machine) const {
-    Index batch = number / (down_ * across_), row = number / across_ % down_ * kRows,
-          column = number % across_ * kWidth;
+    Index batch = number / (down_ * across_), row = number / across_ % down_ * kRows;
+    Index column = number % across_ * kWidth;
     Part part{row, over_rows_ ? space_.rows : least(row + kRows, space_.rows), column,
-              over_columns_ ? space_.columns : least(column + kWidth, space_.columns)};
+              over_columns_ ? space_.columns : least(column + kWidth, space_.columns), result_.at(space_, batch)};
     machine.select_batch(batch);
     Index start = 0;
     for (Index at = 0; at < stages_.count; start = stages_[at], at += 3) {
       machine.steps = {program_.steps.items + 2 * start, 2 * (stages_[at] - start)};
+      Index ending = stages_[at + 1];
       Tile& statistic = machine.temporaries[stages_[at + 2]];
-      if (stages_[at + 1] == kKeep) keep(part, machine, statistic);
-      if (stages_[at + 1] == kSum) reduce(part, machine, 0, statistic, [](auto a, auto b) INLINED { return a + b; });
-      if (stages_[at + 1] == kLargestValue) {
-        reduce(part, machine, -kInfinity, statistic,
-               [](auto a, auto b) INLINED { return __builtin_elementwise_maximum(a, b); });
+      if (ending == kKeep) {
+        keep(part, machine, statistic);
+      } else if (ending == kLargestValue) {
+        auto larger = [](auto a, auto b) INLINED { return __builtin_elementwise_maximum(a, b); };
+        reduce(part, machine, false, -kInfinity, statistic, larger);
+      } else {
+        reduce(part, machine, ending == kSumAndStore, 0, statistic, [](auto a, auto b) INLINED { return a + b; });
       }
     }
     machine.steps = {program_.steps.items + 2 * start, program_.steps.count - 2 * start};
-    float* result = result_.at(space_, batch);
-    part.for_each_tile(machine, [&](const Rows& rows, Index x, int columns) INLINED {
-      machine.run(kNothing, x, columns, result + rows.first * result_.row + x, result_.row);
-    });
+    sweep(part, machine, true, [](auto&&...) {});
+  }
+
+  // Runs a stage on each tile, and gives `take` its values, how many rows and columns are real, and whether it is the
+  // last tile of its rows.
+  template <class Take>
+  INLINE void sweep(const Part& part, Machine& machine, bool stores, Take take) const {
+    constexpr int R = kRows, W = kVectors;
+    const Index pitch = result_.row;
+    for (Index row = part.row; row < part.row_end; row += kRows) {
+      int rows = least(kRows, part.row_end - row);
+      machine.select_rows({row, rows});
+      for (Index column = part.column; column < part.column_end; column += kWidth) {
+        int columns = least(kWidth, part.column_end - column);
+        float* to = part.result + row * pitch + column;
+        Vector x[R][W] = {};
+        if (rows == kRows && columns == kWidth) {
+          machine.select_columns(column, kWidth);
+          if (!over_columns_) machine.prefetch(4 * kRows);  // The CPU does not follow such long strides.
+          machine.take_steps(x);
+          if (stores) EACH_VECTOR store(to + r * pitch + v * kLanes, x[r][v]);
+          take(x, kRows, kWidth, column + kWidth == part.column_end);
+        } else {
+          Tile found = {};
+          machine.run(kNothing, column, columns, found.values[0], kWidth);
+          for (int r = 0; r < rows && stores; r++) memcpy(to + r * pitch, found.values[r], columns * sizeof(float));
+          EACH_VECTOR x[r][v] = load(found.values[r] + v * kLanes);
+          take(x, rows, columns, column + kWidth >= part.column_end);
+        }
+      }
+    }
   }
 
   void keep(const Part& part, Machine& machine, Tile& statistic) const {
@@ -93,30 +114,30 @@ class Normalization {
   }
 
   template <class Combine>
-  void reduce(const Part& part, Machine& machine, float identity, Tile& statistic, Combine combine) const {
+  OUTLINED void reduce(const Part& part, Machine& machine, bool stores, float identity, Tile& statistic,
+                       Combine combine) const {
     constexpr int R = kRows, W = kVectors;
-    Tile found = {};
-    Vector block[R][W], total[R][W];
-    EACH_VECTOR block[r][v] = total[r][v] = identity;
+    Tile found;
+    Vector total[R][W];
+    EACH_VECTOR store(found.values[r] + v * kLanes, total[r][v] = identity);
     Index count = 0;
-    part.for_each_tile(machine, [&](const Rows& rows, Index x, int columns) INLINED {
-      machine.run(kNothing, x, columns, found.values[0], kWidth);
-      if (rows.count == kRows && columns == kWidth) {
-        EACH_VECTOR block[r][v] = combine(block[r][v], load(found.values[r] + v * kLanes));
-      } else {
-        EACH_VECTOR {
-          Bits is_real = first_lanes(r < rows.count ? columns - v * kLanes : 0);
-          block[r][v] = combine(block[r][v], is_real ? load(found.values[r] + v * kLanes) : Vector(identity));
-        }
+    auto end_block = [&]() INLINED {
+      EACH_VECTOR {
+        total[r][v] = combine(total[r][v], load(found.values[r] + v * kLanes));
+        store(found.values[r] + v * kLanes, Vector(identity));
       }
+      count = 0;
+    };
+    sweep(part, machine, stores, [&](Vector(&x)[R][W], int rows, int columns, bool ends_rows) INLINED {
+      EACH_VECTOR {
+        Vector term = first_lanes(r < rows ? columns - v * kLanes : 0) ? x[r][v] : Vector(identity);
+        store(found.values[r] + v * kLanes, combine(load(found.values[r] + v * kLanes), term));
+      }
+      asm("" : : "r"(&found) : "memory");  // The sums stay in memory, since the registers hold the tile.
       // Where both axes are summed, blocks end with the rows, which padding of the columns does not move.
-      bool ends_rows = over_rows_ && over_columns_ && x + kWidth >= part.column_end;
-      if (++count == kBlockTiles || ends_rows) {
-        EACH_VECTOR total[r][v] = combine(total[r][v], block[r][v]), block[r][v] = identity;
-        count = 0;
-      }
+      if (++count == kBlockTiles || (ends_rows && over_rows_ && over_columns_)) end_block();
     });
-    EACH_VECTOR total[r][v] = combine(total[r][v], block[r][v]);
+    end_block();
     if (over_rows_) EACH_VECTOR total[0][v] = r ? combine(total[0][v], total[r][v]) : total[0][v];
     EACH_VECTOR store(found.values[r] + v * kLanes, total[r][v]);
     for (int r = 0; r < (over_rows_ ? 1 : kRows) && over_columns_; r++) {
@@ -135,7 +156,7 @@ class Normalization {
   }
 
   const Space space_;
-  const Program program_;
+  Program program_;
   const Operand result_;
   const Numbers stages_;
   bool over_rows_, over_columns_;

@@ -67,11 +67,13 @@ class EvenTiles {
 // The slots are the call's remaining operands, then the constants, then the temporaries.
 class Program {
  public:
-  Program(Call& call, const Space& space) : space(space), steps(call.numbers("steps")) {
-    while (call.has_operands() && call.require(input_count < kMostInputs, "a program has too many inputs")) {
+  // `added` more inputs follow the operands.
+  Program(Call& call, const Space& space, int added = 0) : space(space), steps(call.numbers("steps")) {
+    while (call.has_operands() && call.require(input_count + added < kMostInputs, "a program has too many inputs")) {
       const Operand& input = inputs[input_count++] = call.any_operand(space, space.rows, space.columns);
       call.require(input.type == xla::kF32 || input.type == xla::kPred, "a program's input has the wrong type");
     }
+    input_count += added;
     Numbers bits = call.numbers("constants");
     if (!call.require(bits.count <= kMostConstants && steps.count % 2 == 0, "a program is malformed")) return;
     for (; constant_count < bits.count; constant_count++) {
@@ -175,6 +177,11 @@ class Machine {
     HEAD(kFloor, b > a ? b : a)
     HEAD(kCeiling, b < a ? b : a)
 #undef HEAD
+    take_steps(x);
+  }
+
+  template <int R, int W>
+  INLINE void take_steps(Vector (&x)[R][W]) {
     for (const Index *step = steps.items, *end = step + steps.count; step != end; step += 2) {
       const auto [from, pitch] = slots_[step[1]];
 #define STEP(opcode, result)                                                        \
@@ -243,6 +250,15 @@ class Machine {
       const Operand& input = program_.inputs[at];
       if (is_regular(input) && columns % kLanes == 0) continue;
       slots_[at] = {gathered_[at].values[0], input.row ? kWidth : 0};
+      if (input.type == xla::kPred && input.column == 1 && columns == kWidth) {  // As a mask is.
+        const uint8_t* truths =
+            static_cast<const uint8_t*>(input.data) + batch_offsets_[at] + rows_.first * input.row + column;
+        ROLLED for (int r = 0, count = input.row ? rows_.count : 1; r < count; r++, truths += input.row * rows_.step) {
+          store(gathered_[at].values[r],
+                __builtin_convertvector(load<Lanes<uint8_t, kWidth>>(truths), Lanes<int32_t, kWidth>) != 0);
+        }
+        continue;
+      }
       for (int r = 0; r < (input.row ? rows_.count : 1); r++) {
         Index start = batch_offsets_[at] + (rows_.first + r * rows_.step) * input.row + column * input.column;
         gather_row(input, start, columns, gathered_[at].values[r]);
@@ -261,8 +277,6 @@ class Machine {
         store(to + at, Vector(element(0)));
       } else if (is_regular(input)) {
         store(to + at, load_first(floats + at, columns - at));
-      } else if (input.column == 1 && at + kLanes <= columns) {
-        store(to + at, __builtin_convertvector(load<Lanes<uint8_t, kLanes>>(truths + at), Bits) != 0);
       } else {
         for (int lane = at; lane < at + kLanes; lane++) to[lane] = lane < columns ? element(lane * input.column) : 0;
       }

@@ -9,7 +9,7 @@ class FlattenProducts(Pass):
     """Makes a static product with an argument, which may be a weight, into a product of two matrices.
 
     XLA does that too, with a transpose of each operand that only its simplifier removes. With the simplifier off, it
-    would then pack the weight again in every call.
+    would then copy the weight in every call.
     """
 
     def run(self, module: ir.Module) -> None:
