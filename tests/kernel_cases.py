@@ -221,7 +221,7 @@ CASES = {
     "out of heads": weighted("bhsk,dkh->bsd", (2, 3, 7, 11), (19, 11, 3)),
     "experts": weighted("bek,nek->ben", (7, 3, 20), (17, 3, 20)),
     "stacked layers": Case(
-        "product", lambda lib, x: lib.scan(lambda x, w: relu(lib, x @ w.T), x, lib.weight(3, 19, 19)), [(5, 19)]
+        "product", lambda lib, x: lib.scan(lambda x, w: relu(lib, x @ w.T), x, lib.weight(3, 91, 91)), [(5, 91)]
     ),
     "passed weight": einsum("mk,kn->mn", (40, 1000), (1000, 75)),
     "passed weight transposed": einsum("mk,nk->mn", (5, 803), (75, 803)),

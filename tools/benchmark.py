@@ -14,7 +14,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from bench import calls, kernels, models, report, serving, shipping, soak, stream, sweep, zoo
+from bench import calls, layers, models, report, serving, shipping, soak, stream, sweep, zoo
 
 import callmodule
 
@@ -46,7 +46,7 @@ def main():
             results[part] = {n: zoo.measure(zoo.stem_of(n, work, arguments.torch_python), rounds) for n in networks}
             print(report.zoo(results[part]), flush=True)
         elif part == "kernels":
-            results[part] = kernels.measure(rounds)
+            results[part] = layers.measure(rounds)
             print(report.kernels(results[part]), flush=True)
         elif part in CALL_PARTS:
             results[part] = calls.measure(models.folder_of(part, work, arguments.torch_python), rounds)

@@ -152,7 +152,7 @@ def test_products_in_loops_and_branches(precision):
         return lax.fori_loop(0, 3, step, x @ weight(17, 17)) + x @ weight(17, 17, seed=5)
 
     model = model_of(function, "b, 17", precision=precision)
-    for x in (normal(3, 17), -normal(3, 17)):
+    for x in (normal(3, 17), normal(70, 17), -normal(70, 17)):
         assert_same(model, function, x, 0.1 if precision else 1e-4)
     assert kernels_of(model) == ["product"] * 6
 

@@ -126,6 +126,22 @@ def test_specialize_is_not_tuned(platform):
     assert "callmodule" not in text
 
 
+@pytest.mark.parametrize(("rows", "kernels"), [(1, []), (500, ["product"])])
+def test_a_small_loop_stays_whole(rows, kernels):
+    def function(xs):
+        return jax.lax.scan(lambda h, x: (jnp.tanh(h @ W[:16, :16] + x), 0), xs[0], xs)[0]
+
+    model, xs = model_of(function, "9, b, 16"), normal(9, rows, 16)
+    assert_close(model(xs), function(xs))
+    assert (kernels_of(model), weights_of(model)) == (kernels, [((16, 16), "float32")])
+
+
+def test_many_small_matrices_are_not_padded_to_panels():
+    model = model_of(lambda x: jnp.einsum("bi,bij->bj", x, normal(90, 3, 2)), "90, 3")
+    assert_close(model(normal(90, 3)), np.einsum("bi,bij->bj", normal(90, 3), normal(90, 3, 2)))
+    assert (kernels_of(model), sum(np.prod(shape) for shape, _ in weights_of(model))) == ([], 540)
+
+
 LOOPS = {
     "once": lambda x: jax.lax.fori_loop(4, 5, lambda i, x: x @ W + i, x),
     "counted": lambda x: jax.lax.fori_loop(2, 5, lambda i, x: x @ W + i, x),

@@ -108,3 +108,81 @@ def test_signs_of_zero_are_those_of_the_module():
 
     data, inputs = exported(function, "3, 8", "8, 8"), (np.zeros((3, 8), np.float32), -abs(normal(8, 8)))
     assert np.signbit(callmodule.load(data)(*inputs)).mean((1, 2)).tolist() == [1, 0, 1, 0]
+
+
+@pytest.mark.parametrize("exponent", [2, 3, 4])
+def test_a_power_whose_exponent_is_computed(exponent):
+    def function(x):
+        return x / jnp.sqrt((x ** (jnp.float32(exponent + 1) - jnp.ones((), "f4"))).mean(1, keepdims=True))
+
+    x = abs(normal(3, 40))
+    assert_close(model_of(function, "3, 40")(x), x / np.sqrt((x**exponent).mean(1, keepdims=True)))
+
+
+def test_values_that_are_made_after_the_scores_and_need_a_copy():
+    def function(q, k, v):
+        weights = jax.nn.softmax(q @ k.T)
+        return weights @ jnp.sin(v).swapaxes(1, 2).reshape(20, 12)
+
+    model, inputs = model_of(function, "7, 8", "20, 8", "20, 3, 4"), (normal(7, 8), normal(20, 8), normal(20, 3, 4))
+    assert_close(model(*inputs), function(*inputs))
+    assert kernels_of(model) == ["attention"]
+
+
+def test_padded_attention_keeps_its_kernel():
+    def function(x):
+        q, k, v = ((x @ normal(16, 16, seed=seed) / 4).reshape(*x.shape[:2], 2, 8) for seed in range(3))
+        return jax.nn.dot_product_attention(q, k, v)
+
+    model, x = model_of(function, "b, s, 16", buckets={"b": [4], "s": [32]}), normal(3, 21, 16)
+    with poisoned():
+        assert_close(model(x), function(x))
+    assert "attention" in kernels_of(model)
+
+
+@pytest.mark.parametrize("is_added", [False, True])
+def test_a_query_does_not_see_what_only_its_neighbours_do(is_added):
+    def function(q, k, v, lengths):
+        is_seen, scores = jnp.arange(300) < lengths[:, None], q @ k.T
+        scores = scores + jnp.where(is_seen, 0, -np.inf) if is_added else jnp.where(is_seen, scores, -np.inf)
+        return jax.nn.softmax(scores) @ v
+
+    model = model_of(function, "n, 8", "300, 8", "300, 11", ("n", "int32"))
+    q, k, v, lengths = normal(5, 8), normal(300, 8), normal(300, 11), np.int32([3, 300, 270, 20, 271])
+    clean = model(q, k, v, lengths)
+    assert_close(clean, function(q, k, v, lengths))
+    k[271], v[270] = np.nan, np.inf
+    together = model(q, k, v, lengths)
+    np.testing.assert_array_equal(together[[0, 2, 3]], clean[[0, 2, 3]])
+    assert not np.isfinite(together[[1, 4]]).any()
+    for at in range(5):
+        np.testing.assert_array_equal(model(q[at : at + 1], k, v, lengths[at : at + 1])[0], together[at])
+    assert kernels_of(model) == ["attention"]
+
+
+def mixed_up(x):
+    for at in range(24):
+        x = (x + x.swapaxes(at % 7, 7)) / 2
+    return x
+
+
+def repeated(count, step, x):
+    for _ in range(count):
+        x = step(x)
+    return x
+
+
+LONG = {
+    "a product read in many orders": lambda x: mixed_up((x @ x.T).reshape([2] * 8)),
+    "a norm read in many orders": lambda x: mixed_up((x / x.sum(1, keepdims=True)).reshape([2] * 8)),
+    "balancing": lambda x: repeated(20, lambda x: (x / x.sum(1, keepdims=True)).T, x),
+    "a long way to a sum": lambda x: x / repeated(400, lambda y: y * 1.001, x).sum(1, keepdims=True),
+    "a table moved often": lambda x: repeated(1101, jnp.transpose, jnp.sin(x)) + x,
+    "a weight moved often": lambda x: x @ repeated(1101, jnp.transpose, jnp.asarray(normal(16, 16))),
+}
+
+
+@pytest.mark.parametrize("name", LONG)
+def test_matching_is_bounded(name):
+    x = abs(normal(16, 16))
+    assert_close(model_of(LONG[name], "16, 16")(x), LONG[name](x))

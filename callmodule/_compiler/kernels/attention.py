@@ -49,8 +49,9 @@ def _plan(op: ir.Op, formula: Formula, mixing: ir.Op, weights: Side, mixed: Side
     anchors = [node.view for node in inner if node.name == "anchor" and node.view]
     if len(anchors) != 1 or any(formulas.is_reduction(node.name) for node in inner):
         raise Unfit("its scores do not follow from the product element by element")
-    program, values = programs.compiled(formula, softmax.scores), mixed.as_columns()
-    values = products.beside(values, weights.size(weights.free))
+    program = programs.compiled(formula, softmax.scores)
+    with ir.before(mixing):
+        values = products.beside(mixed.as_columns(), weights.size(weights.free))
     operands = [*_queries_and_keys(op, anchors[0]), values]
     if softmax.is_real is not None:
         operands[2:] = [_unmasked(values, softmax.is_real), _lengths(softmax.is_real)]

@@ -17,7 +17,9 @@ _OF_FLOATS = {
 _OF_TRUTHS = {"and", "not", "or", "xor"}
 _REDUCTIONS = {("add", "0.0"): "sum", ("maximum", "-inf"): "max", ("or", "0.0"): "any", ("and", "1.0"): "all"}
 """By the reducer and its initial value."""
-_MOST_OPS = 160
+_POWERS: dict[float | None, str] = {2: "square", 3: "cube"}
+MOST_OPS, _MOST_REDUCTIONS, _MOST_PLACES = 160, 6, 640
+"""They bound the time and the depth of matching. An op has a place for each order in which it is read."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,8 +63,8 @@ def kind_of(op: ir.Op) -> str:
     if name == "compare":
         is_total = "compare_type" in op.attributes and "TOTALORDER" in str(op.attributes["compare_type"])
         return ir.comparison(op) if given == "f32" and not is_total else ""
-    if name == "power" and number_in(op.operands[1]) not in (2, 3):
-        return ""
+    if name == "power":
+        return _POWERS.get(number_in(op.operands[1]), "") if given == "f32" else ""
     return name if name == "select" or (given == "f32") == (name in _OF_FLOATS) else ""
 
 
@@ -80,8 +82,8 @@ class Region(NamedTuple):
 def regions_after(anchor: ir.Op, reduces: bool = False) -> Iterator[Region]:
     """Those that begin with `anchor`, the largest first. The last has no other op."""
     kinds, pending, ends = {anchor: "anchor"}, dict[ir.Op, str](), []
-    op, block, open_uses = anchor, anchor.block, 0
-    while len(kinds) < _MOST_OPS:
+    op, block, open_uses, reductions = anchor, anchor.block, 0, 0
+    while len(kinds) < MOST_OPS and reductions < _MOST_REDUCTIONS:
         users = ir.users(op.result)
         if not open_uses:
             ends.append((op.result, len(kinds)))
@@ -93,6 +95,7 @@ def regions_after(anchor: ir.Op, reduces: bool = False) -> Iterator[Region]:
         for other in pending:
             op = other if other != op and other.is_before_in_block(op) else op
         kinds[op] = pending.pop(op)
+        reductions += is_reduction(kinds[op])
         open_uses += len(users) - sum(ir.producer(value) in kinds for value in op.operands)
     listed = list(kinds.items())
     return (Region(root, dict(listed[:count])) for root, count in reversed(ends))
@@ -125,6 +128,7 @@ class Formula:
         self._kinds = kinds
         self._nodes: dict[object, Node] = {}
         self._found: dict[View, Node] = {}
+        self._anchor: View | None = None
 
     def node(self, name: str, *operands: Node, view: View | None = None) -> Node:
         return self._nodes.setdefault((name, operands, view), Node(name, operands, view))
@@ -135,6 +139,8 @@ class Formula:
     def of(self, place: View) -> Node:
         """For the elements of `place.base`, taken in that order."""
         if place not in self._found:
+            if len(self._found) > _MOST_PLACES:
+                raise Unfit("its values are read in too many orders")
             self._found[place] = self._computed(views.through(place, views.view_of(place.base)))
         return self._found[place]
 
@@ -146,10 +152,14 @@ class Formula:
         if (kind := self._kinds[op]) == "move":
             raise Unfit("a reshape cuts across an operand's strides")
         if kind == "anchor":
+            if self._anchor not in (None, view):
+                raise Unfit("its result is combined with itself in another order")
+            self._anchor = view
             return self.node("anchor", view=view)
         if is_reduction(kind):
             return self.node(kind, self.of(_before_reduction(op, view)))
-        return self.node(kind, *(self.of(_at_same_places(each, view)) for each in op.operands))
+        operands = [op.operands[0]] if kind in _POWERS.values() else op.operands
+        return self.node(kind, *(self.of(_at_same_places(each, view)) for each in operands))
 
     def _known(self, number: float, value: ir.Value) -> Node:
         is_true = number and str(value.type.element_type) == "i1"

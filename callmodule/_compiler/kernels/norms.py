@@ -32,7 +32,7 @@ def _with_sources(region: Region, first: ir.Op) -> dict[ir.Op, str]:
     """With the ops that only the region uses, such as the squares that it sums, or a second sum beside the first."""
     kinds, pending = dict(region.kinds), list(region.kinds)
     count, kept = (ir.element_count(value.type) for value in (first.operands[0], first.result))
-    while pending:
+    while pending and len(kinds) < formulas.MOST_OPS:
         for op in filter(None, map(ir.producer, pending.pop().operands)):
             if op in kinds or op.block != first.block or not (kind := formulas.kind_of(op)):
                 continue

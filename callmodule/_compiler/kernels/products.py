@@ -28,6 +28,11 @@ class Side(NamedTuple):
         shape = self.value.type.shape
         return math.prod(shape[at] for at in axes)
 
+    @property
+    def is_too_small(self) -> bool:
+        """To give a kernel's columns."""
+        return self.size(self.free) < _LEAST_COLUMNS or self.size(self.summed) < _LEAST_DEPTH
+
     def as_rows(self) -> View:
         """[batch, free, summed], with the last adjacent."""
         view = views.view_of(self.value).grouped(self.batch, self.free, self.summed)
@@ -67,7 +72,7 @@ def plan(op: ir.Op) -> Call:
     if not panels.are_behind(second.value) and (panels.are_behind(first.value) or is_narrow):
         first, second = sides(op, leading=1)
     rows, depth, columns = first.size(first.free), first.size(first.summed), second.size(second.free)
-    if not panels.are_behind(second.value) and (columns < _LEAST_COLUMNS or depth < _LEAST_DEPTH):
+    if not panels.are_behind(second.value) and second.is_too_small:
         raise Unfit("its matrices are too small")
     left, right = first.as_rows().grouped([0, 1], [2]), second.as_columns()
     found, everywhere = panels.find(right), views.repeated(views.size_of(left.axes[0]))

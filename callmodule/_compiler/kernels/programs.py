@@ -63,8 +63,8 @@ def _primitive(formula: Formula, name: str, *operands: Node) -> Node:
             return lowered("not", lowered("any", lowered("not", a)))
         case "NE":
             return lowered("not", node("EQ", a, b))
-        case "power":
-            return node("square", a) if b.number == 2 else node("multiply", node("square", a), a)
+        case "cube":
+            return node("multiply", node("square", a), a)
         case "multiply" if b.number is not None and a.name == "xor" and is_number(a.operands[1], -0.0):
             return node("multiply", a.operands[0], number(-b.number))
         case "multiply" if a is b:
@@ -100,11 +100,11 @@ class _Writer:
         self._slots = {node: at for at, node in [*enumerate(self._inputs), *enumerate(self._constants, first_constant)]}
         self._first_temporary = first_constant + len(self._constants)
         self._free = list(range(self._first_temporary, self._first_temporary + _MOST_TEMPORARIES))[::-1]
-        anchors = [node for node in every if node.name == "anchor"]
-        if len(anchors) > 1:
-            raise Unfit("its result is combined with itself in another order")
-        self._anchor = next(iter(anchors), None)
-        self._users = {node: [other for other in every if node in other.operands] for node in every}
+        self._anchor = next((node for node in every if node.name == "anchor"), None)
+        self._users: dict[Node, list[Node]] = {node: [] for node in every}
+        for node in every:
+            for operand in set(node.operands):
+                self._users[operand].append(node)
         self._steps: list[int] = []
 
     def program(self) -> Program:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from callmodule import _ir as ir
@@ -90,6 +90,14 @@ def whole(value: ir.Value) -> View:
 def is_move(op: ir.Op) -> bool:
     name = op.name
     return name in MOVES or (name == "stablehlo.convert" and op.operands[0].type == op.result.type)
+
+
+def moved_from(value: ir.Value, *others: str) -> Iterator[ir.Value]:
+    """The value, and all that moves or ops of these names make of it."""
+    pending = [value]
+    while pending:
+        yield (value := pending.pop())
+        pending += [op.result for op in ir.users(value) if is_move(op) or op.name in others]
 
 
 def view_of(value: ir.Value) -> View:

@@ -67,7 +67,7 @@ class Attention {
 
   struct Queries {
     Index batch, first_tile, tiles, length;
-    Index ends[kMostTiles];  // For each tile, how many keys its queries may see.
+    Index own_ends[kMostTiles][kRows], ends[kMostTiles];  // How many keys a query may see, and any query of a tile.
     float totals[kMostTiles][kRows];
   };
 
@@ -85,38 +85,40 @@ class Attention {
         has_lengths_ ? most(0, least(*lengths_.at<int32_t>(space_, strip.batch), space_.columns)) : space_.columns;
     state.machine.select_batch(strip.batch);
     state.keys.select(keys_.at(space_, strip.batch)), state.values.select(values_.at(space_, strip.batch));
-    for (Index tile = 0; tile < strip.tiles; tile++) strip.ends[tile] = unmasked(strip, rows_of(strip, tile));
+    for (Index tile = 0; tile < strip.tiles; tile++) find_ends(strip, tile);
     score(strip, 0, strip.tiles, state);
     for (Index tile = 0; tile < strip.tiles; tile++) {
-      while (!exponentiate(strip, tile, state)) {
-        strip.ends[tile] = strip.length;
-        score(strip, tile, tile + 1, state);
-      }
+      while (!exponentiate(strip, tile, state)) score(strip, tile, tile + 1, state);
     }
     mix(strip, state);
   }
 
-  // One past the last key that the mask leaves to any of these queries.
-  Index unmasked(const Queries& strip, const Rows& rows) const {
+  void find_ends(Queries& strip, Index tile) const {
+    const Rows rows = rows_of(strip, tile);
+    Index* own = strip.own_ends[tile];
+    strip.ends[tile] = 0;
+    for (int r = 0; r < rows.count; r++) {
+      own[r] = r && (mask_ < 0 || !program_.inputs[mask_].row) ? own[0] : unmasked(strip, rows.first + r);
+      strip.ends[tile] = most(strip.ends[tile], own[r]);
+    }
+  }
+
+  // One past the last key that the mask leaves to a query.
+  Index unmasked(const Queries& strip, Index row) const {
     if (mask_ < 0 || program_.inputs[mask_].column != 1) return strip.length;
     const Operand& mask = program_.inputs[mask_];
-    Index end = 0, start = mask.offset(space_, strip.batch);
-    for (int r = mask.row ? rows.count : 1; r--;) {
-      Index at = start + (rows.first + r) * mask.row;
-      end = mask.type == xla::kPred
-                ? trimmed(static_cast<const uint8_t*>(mask.data) + at, end, strip.length, [](auto x) { return x == 0; })
-                : trimmed(static_cast<const float*>(mask.data) + at, end, strip.length,
-                          [](auto x) { return x <= kRemoving; });
+    if (mask.type == xla::kPred) {
+      return trimmed(mask.at<uint8_t>(space_, strip.batch) + row * mask.row, strip.length,
+                     [](auto x) { return x == 0; });
     }
-    return end;
+    return trimmed(mask.at(space_, strip.batch) + row * mask.row, strip.length, [](auto x) { return x <= kRemoving; });
   }
 
   template <class T, class Removes>
-  static INLINE Index trimmed(const T* mask, Index floor, Index end, Removes removes) {
-    while (end - 64 >= floor && __builtin_reduce_and(removes(load<Lanes<T, 64>>(mask + end - 64)))) end -= 64;
-    while (end - kPanel >= floor && __builtin_reduce_and(removes(load<Lanes<T, kPanel>>(mask + end - kPanel))))
-      end -= kPanel;
-    while (end > floor && removes(mask[end - 1])) end--;
+  static INLINE Index trimmed(const T* mask, Index end, Removes removes) {
+    while (end >= 64 && __builtin_reduce_and(removes(load<Lanes<T, 64>>(mask + end - 64)))) end -= 64;
+    while (end >= kLanes && __builtin_reduce_and(removes(load<Lanes<T, kLanes>>(mask + end - kLanes)))) end -= kLanes;
+    while (end && removes(mask[end - 1])) end--;
     return end;
   }
 
@@ -160,20 +162,22 @@ class Attention {
 
   // Turns a tile's scores into weights that are not yet divided by their sum. False if the skipped keys would count.
   bool exponentiate(Queries& strip, Index tile, State& state) const {
-    Index end = strip.ends[tile], room = round_up(end, kWideLanes);
+    Index room = round_up(strip.ends[tile], kWideLanes), *ends = strip.own_ends[tile];
     int count = rows_of(strip, tile).count;
     float *scores = state.scores + tile * kRows * pitch_, peaks[kRows];
+    bool has_all = true;
     auto larger = [](auto a, auto b) INLINED { return a > b ? a : b; };  // A NaN shows in its own weight.
     for (int r = 0; r < count; r++) {
       float* row = scores + r * pitch_;
-      for (Index at = end / kLanes * kLanes; at < room; at += kLanes) {
-        store(row + at, first_lanes(end - at) ? load(row + at) : Vector(-kInfinity));
+      for (Index at = ends[r] / kLanes * kLanes; at < room; at += kLanes) {
+        store(row + at, first_lanes(ends[r] - at) ? load(row + at) : Vector(-kInfinity));
       }
       Wide peak = -kInfinity;
       for (Index at = 0; at < room; at += kWideLanes) peak = larger(load<Wide>(row + at), peak);
       peaks[r] = fold_lanes<kWideLanes>(peak, larger);
-      if (end < strip.length && peaks[r] < kFarAboveMasks) return false;
+      if (ends[r] < strip.length && peaks[r] < kFarAboveMasks) ends[r] = strip.length, has_all = false;
     }
+    if (!has_all) return strip.ends[tile] = strip.length, false;
     for (int r = 0; r < count; r++) {
       float* row = scores + r * pitch_;
       bool is_empty = empty_is_zero_ && peaks[r] == -kInfinity;
@@ -184,7 +188,7 @@ class Attention {
         total += weight;
       }
       strip.totals[tile][r] =
-          is_empty || !end ? 1 : fold_lanes<kWideLanes>(total, [](auto a, auto b) INLINED { return a + b; });
+          is_empty || !ends[r] ? 1 : fold_lanes<kWideLanes>(total, [](auto a, auto b) INLINED { return a + b; });
     }
     return true;
   }
@@ -222,11 +226,33 @@ class Attention {
                  {&segment, &segment + 1, values, width_, {next, values.pitch * 4, step}, sums, start == 0});
         for (int r = 0; r < rows.count && start + length == strip.ends[tile]; r++) {
           float* to = result + (rows.first + r) * result_.row;
+          Bits is_nan = 0;
           for (Index at = 0; at < width_; at += kLanes) {
-            store_first(to + at, load(sums[at / kWidth].values[r] + at % kWidth) / strip.totals[tile][r], width_ - at);
+            Vector mixed = load(sums[at / kWidth].values[r] + at % kWidth) / strip.totals[tile][r];
+            store_first(to + at, mixed, width_ - at);
+            is_nan |= mixed != mixed;
+          }
+          if (strip.own_ends[tile][r] < strip.ends[tile] && __builtin_reduce_or(is_nan)) {
+            mix_alone(state.scores + (tile * kRows + r) * pitch_, strip.own_ends[tile][r], strip.totals[tile][r],
+                      state.values.source, to);
           }
         }
       }
+    }
+  }
+
+  // The same sums, without the values that only the tile's other queries see. Zero times one of those may be NaN.
+  OUTLINED void mix_alone(const float* weights, Index end, float total, const float* values, float* to) const {
+    for (Index at = 0; at < width_; at++, values += values_.column) {
+      float sum = 0;
+      for (Index start = 0; start < end; start += kMixedKeys) {
+        float part = 0;
+        for (Index key = start; key < least(start + kMixedKeys, end); key++) {
+          part = multiply_add(weights[key], values[key * values_.row], part);
+        }
+        sum += part;
+      }
+      to[at] = sum / total;
     }
   }
 

@@ -26,7 +26,7 @@ struct Space {
 
 // An array with a stride for each axis of a Space. The strides count elements, and may be 0.
 struct Operand {
-  void* data = nullptr;
+  void *data = nullptr, *end = nullptr;  // The end is that of the whole array.
   xla::DataType type = xla::kF32;
   Index batch_strides[kMostAxes], row = 0, column = 0;
 
@@ -173,6 +173,7 @@ class Call {
     last += times(rows - 1, found.row = view[length - 2]) + times(columns - 1, found.column = view[length - 1]);
     if (!require(last < elements_of(buffer), "a view does not fit in its array")) return found;
     found.type = buffer.type;
+    found.end = static_cast<char*>(buffer.data) + elements_of(buffer) * bytes_of(buffer.type);
     found.data = static_cast<char*>(buffer.data) + view[0] * bytes_of(buffer.type);
     return found;
   }

@@ -125,7 +125,8 @@ class Channelwise {
       combine<Kind, true>(x, line, column + at, columns - at);
       UNROLLED for (int r = 0; r < kRows; r++) store(sums.values[r] + at, x[r][0]);
     }
-    line.machine.run(sums, column, columns, line.result + column, line.pitch);
+    line.machine.select_columns(column, columns);
+    line.machine.run(sums, columns, line.result + column, line.pitch);
   }
 
   INLINE Tap* find_columns(const Rows& rows, Index weights, Index pitch, Tap* to) const {

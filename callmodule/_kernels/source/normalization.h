@@ -81,6 +81,7 @@ class Normalization {
   INLINE void sweep(const Part& part, Machine& machine, bool stores, Take take) const {
     constexpr int R = kRows, W = kVectors;
     const Index pitch = result_.row;
+    Tile found = {};
     for (Index row = part.row; row < part.row_end; row += kRows) {
       int rows = least(kRows, part.row_end - row);
       machine.select_rows({row, rows});
@@ -88,16 +89,20 @@ class Normalization {
         int columns = least(kWidth, part.column_end - column);
         float* to = part.result + row * pitch + column;
         Vector x[R][W] = {};
+        machine.select_columns(column, columns);
+        if (!over_columns_ || (over_rows_ && program_.inputs[0].row > space_.columns)) {
+          machine.prefetch(4 * kRows);  // The CPU does not follow such long strides.
+        }
         if (rows == kRows && columns == kWidth) {
-          machine.select_columns(column, kWidth);
-          if (!over_columns_) machine.prefetch(4 * kRows);  // The CPU does not follow such long strides.
           machine.take_steps(x);
           if (stores) EACH_VECTOR store(to + r * pitch + v * kLanes, x[r][v]);
           take(x, kRows, kWidth, column + kWidth == part.column_end);
         } else {
-          Tile found = {};
-          machine.run(kNothing, column, columns, found.values[0], kWidth);
-          for (int r = 0; r < rows && stores; r++) memcpy(to + r * pitch, found.values[r], columns * sizeof(float));
+          machine.run(kNothing, round_up(columns, kLanes), found.values[0], kWidth);
+          for (int r = 0; r < rows && stores; r++) {
+            for (int at = 0; at < columns; at += kLanes)
+              store_first(to + r * pitch + at, load(found.values[r] + at), columns - at);
+          }
           EACH_VECTOR x[r][v] = load(found.values[r] + v * kLanes);
           take(x, rows, columns, column + kWidth >= part.column_end);
         }
@@ -109,7 +114,8 @@ class Normalization {
     Tile found = {};
     machine.select_rows({part.row, over_rows_ ? 1 : int(part.row_end - part.row)});
     int columns = least(over_columns_ ? kLanes : kWidth, part.column_end - part.column);
-    machine.run(kNothing, part.column, columns, found.values[0], kWidth);
+    machine.select_columns(part.column, columns);
+    machine.run(kNothing, round_up(columns, kLanes), found.values[0], kWidth);
     spread(found, statistic);
   }
 

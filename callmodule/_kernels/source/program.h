@@ -137,9 +137,8 @@ class Machine {
     if (!are_regular_ || columns % kLanes) gather(column, columns);
   }
 
-  // Runs the steps on `start`, and writes rows that are `pitch` apart.
-  INLINE void run(const Tile& start, Index column, int columns, float* to, Index pitch) {
-    select_columns(column, columns);
+  // Runs the steps on `start` as the selected tile, and writes rows that are `pitch` apart.
+  INLINE void run(const Tile& start, int columns, float* to, Index pitch) {
     with_constant<kRows>(rows_.count, [&]<int R>() INLINED {
       with_constant<kVectors>(divide_up(columns, kLanes),
                               [&]<int W>() INLINED { run<R, W>(start, columns, to, pitch); });
@@ -248,7 +247,9 @@ class Machine {
   OUTLINED void gather(Index column, int columns) {
     for (int at = 0; at < input_count_; at++) {
       const Operand& input = program_.inputs[at];
-      if (is_regular(input) && columns % kLanes == 0) continue;
+      // The lanes past the last column are never used, so they may hold whatever the array has there.
+      Index reach = (rows_.count - 1) * input.row * rows_.step + round_up(columns, kLanes);
+      if (is_regular(input) && origins_[at] + column + reach <= input.end) continue;
       slots_[at] = {gathered_[at].values[0], input.row ? kWidth : 0};
       if (input.type == xla::kPred && input.column == 1 && columns == kWidth) {  // As a mask is.
         const uint8_t* truths =

@@ -12,14 +12,8 @@ class KeepTables(Pass):
 
     def run(self, module: ir.Module) -> None:
         for op in ir.walk(module, "stablehlo.sine", "stablehlo.cosine"):
-            if _is_repeated(op.result):
+            if len({ir.element_count(each.type) for each in views.moved_from(op.result)}) > 1:
                 with ir.before(op):
                     kept = ops.barrier(op.result)
                 ir.defining(kept).move_after(op)
                 op.result.replace_all_uses_except(kept, ir.defining(kept))
-
-
-def _is_repeated(value: ir.Value) -> bool:
-    count = ir.element_count(value.type)
-    moved = [op.result for op in ir.users(value) if views.is_move(op)]
-    return any(ir.element_count(each.type) != count or _is_repeated(each) for each in moved)

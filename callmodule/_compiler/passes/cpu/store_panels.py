@@ -1,10 +1,9 @@
 import collections
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from callmodule import _ir as ir
 from callmodule._compiler.analysis.fixed import Fixed, can_take_weights, is_float32
-from callmodule._compiler.kernels import panels, products, views, windows
+from callmodule._compiler.kernels import loops, panels, products, views, windows
 from callmodule._compiler.kernels.products import Side
 from callmodule._compiler.kernels.views import Piece, View
 from callmodule._compiler.passes import Pass
@@ -36,12 +35,12 @@ class StorePanels(Pass):
     """
 
     def run(self, module: ir.Module) -> None:
-        for op in filter(_is_taken, ir.walk(module, "stablehlo.convolution", "stablehlo.dynamic_conv")):
+        for op in _taken(module, "stablehlo.convolution", "stablehlo.dynamic_conv"):
             if stored.is_marked(op.operands[1], "finite") and windows.has_kernel(op):
                 with ir.before(op):
                     _store_kernel(op)
         fixed, by_base = Fixed(), collections.defaultdict(list)
-        for op in filter(_is_taken, ir.walk(module, "stablehlo.dot_general")):
+        for op in _taken(module, "stablehlo.dot_general"):
             with ir.before(op):
                 if (narrow := stored.find(op.operands[1], "bfloat16", "int8")) is not None:
                     op.operands[1] = ops.reshape(panels.store(*narrow), op.operands[1].type.shape)
@@ -66,8 +65,10 @@ class StorePanels(Pass):
         parsing.run_native(module, "cse")
 
 
-def _is_taken(op: ir.Op) -> bool:
-    return can_take_weights(op) and is_float32(op) and all(ir.element_count(v.type) != 0 for v in op.operands)
+def _taken(module: ir.Module, *names: str) -> list[ir.Op]:
+    left = loops.in_small_loops(module)
+    found = [op for op in ir.walk(module, *names) if can_take_weights(op) and is_float32(op) and op.result not in left]
+    return [op for op in found if all(ir.element_count(each.type) != 0 for each in op.operands)]
 
 
 def _store_kernel(op: ir.Op) -> None:
@@ -88,7 +89,8 @@ def _weight_of(op: ir.Op, fixed: Fixed) -> _Weight | None:
         if other.value in fixed or not ir.element_count(side.value.type):
             continue
         view = views.view_of(side.value).grouped(side.batch, side.summed, side.free)
-        if side.size(side.free) < panels.WIDTH and side.size(side.summed) > _MOST_NARROW_DEPTH:
+        is_too_deep = side.size(side.free) < panels.WIDTH and side.size(side.summed) > _MOST_NARROW_DEPTH
+        if is_too_deep or (side.size(side.batch) > 1 and side.is_too_small):
             ir.decline(op, "its weight is too narrow")
         elif fixed.is_weight(side.value) and all(piece.stride for axis in view.axes for piece in axis):
             return _Weight(op, position, side, view)
@@ -99,12 +101,9 @@ def _weight_of(op: ir.Op, fixed: Fixed) -> _Weight | None:
     return None
 
 
-def _final_users(value: ir.Value) -> Iterator[ir.Op]:
-    for op in ir.users(value):
-        if views.is_move(op) or op.name in ("stablehlo.slice", "stablehlo.dynamic_slice"):
-            yield from _final_users(op.result)
-        else:
-            yield op
+def _final_users(value: ir.Value) -> list[ir.Op]:
+    moved = dict.fromkeys(views.moved_from(value, "stablehlo.slice", "stablehlo.dynamic_slice"))
+    return [op for each in moved for op in ir.users(each) if not op.results or op.results[0] not in moved]
 
 
 def _takes_rows(op: ir.Op, weights: View) -> bool:

@@ -2,7 +2,7 @@ import collections
 
 from callmodule import _ir as ir
 from callmodule._compiler.analysis.fixed import can_take_weights, is_float32
-from callmodule._compiler.kernels import attention, calls, norms, products, windows
+from callmodule._compiler.kernels import attention, calls, loops, norms, products, windows
 from callmodule._compiler.kernels.calls import Call
 from callmodule._compiler.kernels.views import Unfit
 from callmodule._compiler.passes import Pass
@@ -27,10 +27,12 @@ class UseKernels(Pass):
     def run(self, module: ir.Module) -> None:
         # By their results, since an op's hash changes with its operands.
         pending = {op.results[0]: op for op in reversed(ir.walk(module, *_PLANS))}
-        counts = collections.Counter[str]()
+        counts, left = collections.Counter[str](), loops.in_small_loops(module)
         while pending:
-            _, op = pending.popitem()
+            result, op = pending.popitem()
             try:
+                if result in left:
+                    raise Unfit("its loop is small enough to compile into one function")
                 call = _plan(op)
                 replaced = calls.emit(call, op.location)
                 ir.decline(op, f"it runs on our {call.kernel} kernel")
