@@ -261,6 +261,8 @@ CASES = {
     "max pooling": pooling("max", (2, 9, 15, 70), 3, 2, (1, 1)),
     "average pooling": pooling("sum", (2, 7, 8, 21), 2, 1, (0, 1)),
     "pooling in 1-D": pooling("max", (2, 40, 5), 4, 3, (2, 0)),
+    "global average pooling": Case("pooling", lambda lib, x: x.sum((1, 2)) / 4, [(7, 5, 9, 37)], True),
+    "global max pooling": Case("pooling", lambda lib, x: x.max(2), [(2, 3, 50, 21)], True),
     "attention": attention(2, 3, 13, 21, 10),
     "attention, long": attention(2, 1, 160, 531, 72, width=19),
     "attention, grouped": attention(2, 6, 9, 9, 16, shared=3, scores=causal),

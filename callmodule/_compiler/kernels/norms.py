@@ -10,13 +10,14 @@ _LEAST_REDUCED, _LEAST_COLUMNS = 16, 8
 """Below these, most of a tile would be wasted."""
 
 
-def plan(op: ir.Op) -> Call:
+def plan(op: ir.Op) -> Call | None:
+    """None if the result of the reduction is not applied to each element again."""
     kind, count = formulas.kind_of(op), ir.element_count(op.operands[0].type) or 0
     if kind not in ("sum", "max"):
         raise Unfit("it is no plain sum or maximum")
     if count < _LEAST_REDUCED * (ir.element_count(op.result.type) or 0):
         raise Unfit("it reduces too few elements")
-    reason = Unfit("its result is not applied to each element again")
+    reason = None
     for region in filter(formulas.ends_with_arithmetic, formulas.regions_after(op, reduces=True)):
         if ir.element_count(region.root.type) == count:
             region.kinds[op] = kind
@@ -25,7 +26,9 @@ def plan(op: ir.Op) -> Call:
                     return _call(region, Formula(kinds))
                 except Unfit as error:
                     reason = error
-    raise reason
+    if reason:
+        raise reason
+    return None
 
 
 def _with_sources(region: Region, first: ir.Op) -> dict[ir.Op, str]:

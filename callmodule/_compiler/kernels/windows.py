@@ -14,7 +14,10 @@ from callmodule._ir import array_ops as ops
 
 _LEAST_CHANNELS = 4
 _MOST_POOLED = 1 << 12
-"""The kernel adds a window's elements one after another, so a longer sum would lose digits."""
+"""The kernel adds the elements of a window's line one after another, so a longer line would lose digits."""
+_LEAST_REDUCED = 1 << 12
+_STILL = [1, 0, 1, 1, 1, 1, 1, 0]
+"""The sweep of an axis that is not there."""
 _POOLINGS = {("add", "0.0"): 0, ("maximum", "-inf"): 1}
 
 
@@ -61,7 +64,7 @@ def _sweeps(
     op: ir.Op, images: View, axes: Sequence[int], sizes: Sequence[int], steps: Sequence[int]
 ) -> dict[str, list[int]]:
     """As `windows.h` reads them. `axes` count among those that the op's window lists."""
-    window, found = ir.window(op), [[1, 0, 1, 1, 1, 1, 1, 0]]
+    window, found = ir.window(op), [_STILL]
     for at, axis, size, count in zip(axes, images.axes[1:-1], sizes, steps, strict=True):
         moves = (window.strides[at], window.window_dilations[at], window.input_dilations[at], window.padding[at][0])
         found.append([views.size_of(axis), views.stride_of(axis), count, size, *moves])
@@ -140,10 +143,34 @@ def pooling(op: ir.Op) -> Call:
     moving = [at for at, size in enumerate(sizes) if (size, window.strides[at], window.padding[at]) != (1, 1, (0, 0))]
     if not 1 <= len(moving) <= 2 or moving[-1] - moving[0] > 1 or math.prod(shape[moving[-1] + 1 :]) < _LEAST_CHANNELS:
         raise Unfit("its window does not move along one or two axes that have channels after them")
-    if math.prod(sizes) > _MOST_POOLED or any(max(window.padding[at]) > sizes[at] // 2 + 1 for at in moving):
+    if max(sizes) > _MOST_POOLED or any(max(window.padding[at]) > sizes[at] // 2 + 1 for at in moving):
         raise Unfit("its window is too large, or cumulative")
     channels = range(moving[-1] + 1, len(shape))
     images = _images(op.operands[0], range(moving[0]), *([at] for at in moving), channels)
     attributes = _sweeps(op, images, moving, [sizes[at] for at in moving], [shape[at] for at in moving])
     sums = views.whole(op.result).grouped([], range(channels.start), channels)
     return _planned(op, "pooling", sums, [images.grouped([], [0], [-1])], attributes | {"largest": [is_largest]})
+
+
+def global_pooling(op: ir.Op) -> Call:
+    """A reduction, as one window over each image."""
+    operand, reduced = op.operands[0], sorted(ir.integers(op, "dimensions"))
+    is_largest = _POOLINGS.get((ir.reducer_name(op), str(formulas.number_in(op.operands[1]))))
+    if is_largest is None or not 1 <= len(reduced) <= 2 or reduced[-1] - reduced[0] > 1:
+        raise Unfit("it is no plain sum or maximum along one or two neighbouring axes")
+    shape, first = operand.type.shape, reduced[0]
+    images = views.view_of(operand).grouped(range(first), *([at] for at in reduced), range(reduced[-1] + 1, len(shape)))
+    channels = images.axes[-1]
+    if max(map(len, images.axes)) > 1 or not views.is_adjacent(channels) or views.size_of(channels) < panels.WIDTH:
+        raise Unfit("its result is not applied to each element again, and it has too few channels to be pooling")
+    source = ir.producer(images.base)
+    is_fusible = source is not None and ir.operation_name(source) in ir.ELEMENTWISE and len(ir.users(images.base)) == 1
+    if is_fusible or math.prod(shape) < _LEAST_REDUCED or max(shape[at] for at in reduced) > _MOST_POOLED:
+        raise Unfit("it is small, too long for pooling, or fused with the op before it")
+    sweeps = [
+        [views.size_of(axis), views.stride_of(axis), 1, views.size_of(axis), 1, 1, 1, 0] for axis in images.axes[1:-1]
+    ]
+    down, across = [_STILL, *sweeps][-2:]
+    sums = views.whole(op.result).grouped([], range(first), range(first, op.result.type.rank))
+    attributes = {"down": down, "across": across, "largest": [is_largest]}
+    return _planned(op, "pooling", sums, [images.grouped([], [0], [-1])], attributes)

@@ -166,6 +166,7 @@ class Channelwise {
     const Panels panels = own.panels.from(0, column);
     // A group may begin in an earlier vector.
     const float* image = own.image + (IsRagged ? column / kGroup * kGroup : column);
+    Vector total[R][W] = {};  // A plain sum is taken line by line, which loses fewer digits over a whole image.
     EACH_VECTOR x[r][v] = Kind == kLargestOf ? -kInfinity : 0;
     for (const Tap* line = taps.lines; line != taps.columns; line++) {
       const float *pixels = image + line->offset, *weights = panels.data + line->weights;
@@ -192,7 +193,9 @@ class Channelwise {
         constexpr unsigned kAll = (1 << R) - 1;
         Kind == 1 && !IsRagged && tap->rows == kAll ? take(kAll) : take(tap->rows);
       }
+      if (Kind == kSumOf) EACH_VECTOR total[r][v] += x[r][v], x[r][v] = 0;
     }
+    if (Kind == kSumOf) EACH_VECTOR x[r][v] = total[r][v];
   }
 
   const Windows& windows_;

@@ -11,7 +11,7 @@ from callmodule._core.log import log
 _PLANS = {
     "stablehlo.convolution": windows.convolution,
     "stablehlo.dot_general": lambda op: attention.plan(op) or products.plan(op),
-    "stablehlo.reduce": norms.plan,
+    "stablehlo.reduce": lambda op: norms.plan(op) or windows.global_pooling(op),
     "stablehlo.reduce_window": windows.pooling,
 }
 
