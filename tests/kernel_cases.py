@@ -6,12 +6,17 @@ A case is a function of a library and some arrays. With `Jax` it is exported, an
 import itertools
 import math
 from typing import NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.special
 from jax import lax
+
+import callmodule
+from callmodule._compiler.kernels import exact_forms
+from callmodule._core.program import PRECISIONS
 
 
 def _weight(*shape, seed=0):
@@ -21,7 +26,7 @@ def _weight(*shape, seed=0):
 
 
 class Jax:
-    np, special = jnp, jax.scipy.special
+    np, special, byte = jnp, jax.scipy.special, "int8"
     weight = staticmethod(lambda *shape, seed=0: jnp.asarray(_weight(*shape, seed=seed)))
     softmax, scan = (
         staticmethod(jax.nn.softmax),
@@ -29,9 +34,13 @@ class Jax:
     )
 
     @staticmethod
-    def convolve(x, kernel, strides, padding, dilations, spread, groups):
+    def sums_of_bytes(function, *arguments):
+        return function(*arguments, preferred_element_type=np.int32)
+
+    @staticmethod
+    def convolve(x, kernel, strides, padding, dilations, spread, groups, **options):
         names = ("NWC", "WIO", "NWC") if x.ndim == 3 else ("NHWC", "HWIO", "NHWC")
-        return lax.conv_general_dilated(x, kernel, strides, padding, spread, dilations, names, groups)
+        return lax.conv_general_dilated(x, kernel, strides, padding, spread, dilations, names, groups, **options)
 
     @staticmethod
     def pool(x, name, window, strides, padding):
@@ -54,7 +63,8 @@ def _taps(x, window, strides, padding, dilations, spread):
 
 
 class Float64:
-    np, special = np, scipy.special
+    np, special, byte = np, scipy.special, "float64"
+    sums_of_bytes = staticmethod(lambda function, *arguments: function(*arguments))
     weight = staticmethod(lambda *shape, seed=0: np.float64(_weight(*shape, seed=seed)))
 
     @staticmethod
@@ -84,6 +94,14 @@ class Float64:
         for _, windows, pixels in taps:
             result[windows] = (np.maximum if name == "max" else np.add)(result[windows], pixels)
         return result
+
+
+def loaded(case, storage="f32", **options):
+    """The table's weights fit in every type of float, so the choice among those is made here."""
+    if storage in PRECISIONS:
+        return callmodule.load(case.exported(), precision=storage, cache_dir=False, **options)
+    with mock.patch.object(exact_forms, "_fits", lambda _, element_type: element_type == storage):
+        return callmodule.load(case.exported(), cache_dir=False, **options)
 
 
 class Case(NamedTuple):
@@ -128,6 +146,33 @@ def dense(rows, depth, columns, after=relu):
         return after(lib, x @ lib.weight(depth, columns) + lib.weight(columns) + residual)
 
     return Case("product", function, [(rows, depth), (rows, columns)], after is relu, rows * depth * columns)
+
+
+def quantized(rows, depth, columns, group):
+    random, shape = np.random.default_rng(0), (columns, depth // group)
+    codes, zeros = (random.integers(256, size=(*shape, count), dtype=np.uint8) for count in (group, 1))
+    scales = np.float32(2.0 ** random.integers(-12, -9, (*shape, 1)))
+
+    def function(lib, x):
+        steps = lib.np.asarray(codes).astype(x.dtype) - lib.np.asarray(zeros).astype(x.dtype)
+        return x @ (steps * scales).reshape(columns, depth).T
+
+    return Case("product", function, [(rows, depth)], True)
+
+
+def _bytes(lib, x, *shape):
+    """Both operands reach -128, and `x` does not depend on rounding."""
+    rows = lib.np.where(x < -1, -128, lib.np.where(x > 0, 127, lib.np.where(x > -0.5, 3, 0)))
+    weights = np.random.default_rng(0).integers(-160, 128, shape).clip(-128)
+    return rows.astype(lib.byte), weights.astype(lib.byte)
+
+
+def product_of_bytes(lib, x):
+    return lib.sums_of_bytes(lib.np.matmul, *_bytes(lib, x, 1100, 35))
+
+
+def convolution_of_bytes(lib, x):
+    return lib.sums_of_bytes(lib.convolve, *_bytes(lib, x, 3, 3, 7, 18), [1, 2], [(1, 1)] * 2, [1, 1], [1, 1], 1)
 
 
 def einsum(formula, *shapes, kernels="product"):
@@ -252,6 +297,15 @@ CASES = {
     "channel multiplier": convolution((2, 5, 6, 4), (3, 3, 1, 12)),
     "passed kernel": convolution((2, 6, 7, 90), (3, 3, 90, 21), is_passed=True),
     "no images": convolution((0, 5, 5, 8), (3, 3, 8, 8)),
+    "pointwise, wide": convolution((2, 5, 7, 96), (1, 1, 96, 70)),
+    "transposed, wide": convolution((2, 3, 4, 32), (3, 3, 32, 33), spread=2),
+    "wide groups": convolution((2, 9, 64), (3, 32, 70)),
+    "dense, whole blocks": dense(55, 800, 83),
+    "scaled codes": quantized(9, 50, 37, group=50),
+    "scaled codes, many rows": quantized(40, 801, 70, group=801),
+    "codes scaled in groups": quantized(3, 1000, 21, group=40),
+    "bytes": Case("product", product_of_bytes, [(23, 1100)], True),
+    "bytes, convolved": Case("convolution", convolution_of_bytes, [(2, 5, 6, 7)], True),
     "depthwise": convolution((2, 8, 15, 75), (3, 3, 1, 75)),
     "depthwise with a stride": convolution((2, 9, 14, 16), (5, 5, 1, 16), 2),
     "depthwise in 1-D": convolution((2, 50, 70), (7, 1, 70), dilation=3),
@@ -286,6 +340,13 @@ CASES = {
         [(9, 50)],
     ),
 }
+
+STORAGES = ("f32", "bf16", "f16", "bfloat16", "int8", "int4")
+"""The types that hold the table's weights exactly, and then the values of `precision`."""
+IN_EVERY_STORAGE = (
+    *("dense 1x33x17", "dense 17x801x9", "dense 101x19x130", "dense, whole blocks", "into heads", "experts"),
+    *("stacked layers", "3x3, deep", "pointwise, wide", "transposed, wide", "wide groups"),
+)
 
 TIMED = {
     "Product, 1 x 2048 x 2048": dense(1, 2048, 2048),

@@ -18,7 +18,7 @@ from callmodule._kernels import build, library
 from callmodule._xla import kernels
 
 _PREFIX = "replayed."
-_BYTES = {1: 1, 2: 1, 16: 2}
+_BYTES = {1: 1, 2: 1, 6: 1, 10: 2, 16: 2}
 """Of XLA's types that are not four bytes wide."""
 
 
@@ -44,6 +44,7 @@ class Call(NamedTuple):
     """The type, the count and the bytes of each."""
     count: int
     attributes: dict
+    result_type: int
 
 
 def compiled(chosen, folder, sanitizes):
@@ -71,7 +72,11 @@ class Replayer:
         parts = [[call.kernel, self.threads, len(call.arguments)]]
         for type_, count, data in call.arguments:
             parts += [[type_, count], data]
-        parts += [[1, 11, call.count], np.full(call.count, -777, np.float32).tobytes(), [len(call.attributes)]]
+        parts += [
+            [1, call.result_type, call.count],
+            np.full(call.count, -777, np.float32).tobytes(),
+            [len(call.attributes)],
+        ]
         for name, numbers in call.attributes.items():
             parts += [[len(name)], name, [len(numbers), *numbers]]
         with self._lock:
@@ -102,7 +107,8 @@ def _handle(kernel, address):
     arguments, attributes, result = frame.arguments, frame.attributes, frame.results.items[0][0]
     pairs = [(attributes.names[at][0], attributes.items[at][0]) for at in range(attributes.count)]
     numbers = {ctypes.string_at(name.text, name.length): array.data[: array.count] for name, array in pairs}
-    call = Call(kernel, [_read(arguments.items[at][0]) for at in range(arguments.count)], _read(result)[1], numbers)
+    arrays = [_read(arguments.items[at][0]) for at in range(arguments.count)]
+    call = Call(kernel, arrays, _read(result)[1], numbers, result.type)
     ctypes.memset(result.data, 0x7E, 4 * call.count)  # An exception cannot pass through XLA, so this shows instead.
     ctypes.memmove(result.data, Replayer.current.run(call), 4 * call.count)
     Replayer.current.calls.append(call)

@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
-"""Measure callmodule beside ONNX Runtime and JAX, and beside OpenVINO where it is installed.
+"""Measure callmodule beside ONNX Runtime and JAX, and beside OpenVINO and llama.cpp where they are installed.
 
 It needs Linux and the extra [bench]. Outputs must agree before a time is reported. docs/performance.md has the method.
 Install OpenVINO with `pip install --no-deps openvino`, which leaves out its telemetry.
+`pip install llama-cpp-python gguf` builds llama.cpp for this CPU.
 """
 
 import argparse
@@ -14,12 +15,15 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from bench import calls, layers, models, report, serving, shipping, soak, stream, sweep, zoo
+from bench import calls, language, layers, models, report, serving, shipping, soak, stream, sweep, zoo
 
 import callmodule
 
 CALL_PARTS = ("minilm", "tiny", "distilgpt2")
-PARTS = ("zoo", "kernels", *CALL_PARTS, "precision", "stream", "sweep", "bundle", "bound", "compare", "serve", "soak")
+PARTS = (
+    *("zoo", "kernels", *CALL_PARTS, "precision", "language"),
+    *("stream", "sweep", "bundle", "bound", "compare", "serve", "soak"),
+)
 
 
 def main():
@@ -55,6 +59,9 @@ def main():
         elif part == "precision":
             results[part] = calls.precisions(models.folder_of("minilm", work, None), rounds)
             print(report.precisions(results[part]), flush=True)
+        elif part == "language":
+            results[part] = language.measure(work, rounds)
+            print(report.language(results[part]), flush=True)
         elif part == "stream":
             results[part] = stream.measure(models.folder_of("minilm", work, None), rounds)
             print(report.stream(results[part]), flush=True)

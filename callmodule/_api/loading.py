@@ -61,7 +61,7 @@ def load(
         cache_dir: the disk cache's folder, or False for none. By default `CALLMODULE_CACHE_DIR`, or the user's.
         max_executables: for how many sets of shapes the model stays compiled in memory.
         compile_on_call: if False, a call that would have to compile is refused; `Model.warmup` still compiles.
-        precision: "bfloat16" or "int8", for the matrix products with weights on the CPU. It is faster and less exact.
+        precision: "bfloat16", "int8" or "int4", for the weights on the CPU. It is faster, smaller and less exact.
         strict_numerics: run XLA's own kernels on the module as it was written, with none of our tuning.
         weights: a .safetensors or .npz file, a folder of shards with its index, or a mapping. The inputs that it
             names become weights of the model, and callers no longer pass them.
@@ -166,11 +166,11 @@ def _precision_caveat(engine: Engine, precision: str) -> str:
         return "changes nothing: it applies only to a model that runs on one CPU device"
     if not engine.prepared.lowered_products:
         return (
-            "changes nothing: it is for float32 matrix products with a constant or bound weight, "
+            "changes nothing: it is for the constant or bound weights of products, convolutions and embeddings, "
             "unless they ask for a high precision or the weight holds a mask"
         )
     if not engine.prepared.has_kernels:
-        return "only rounds the weights, and is slower than float32: XLA's kernels run this model"
+        return "only rounds the weights, and is no faster than float32: XLA's kernels run this model"
     return ""
 
 

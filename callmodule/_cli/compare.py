@@ -15,7 +15,7 @@ from callmodule._runtime.comparator import Comparison
 from callmodule._runtime.runner import Runner
 from callmodule.errors import CallModuleError, listed
 
-_TOLERANCES = {"bfloat16": 0.1, "int8": 0.25}
+_TOLERANCES = {"bfloat16": 0.1, "int8": 0.25, "int4": 0.5}
 """With --precision, the default is that of a float of as many bits."""
 
 

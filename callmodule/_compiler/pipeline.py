@@ -127,20 +127,26 @@ def lifting(module: ir.Module, target: Target, lift: LiftWeights) -> Iterator[Pa
             expand_batch_norms,
             generalize_products,
             recompose_erfc,
+            widen_products,
         )
 
         yield from (recompose_erfc.RecomposeErfc(), expand_batch_norms.ExpandBatchNorms())
         yield from (drop_identities.DropIdentities(), generalize_products.GeneralizeProducts())
+        yield widen_products.WidenProducts()
     if tuning is not None and ir.walk(module, *_PRODUCTS):
         from callmodule._compiler.passes.cpu import mark_kernels, store_lower_precision, store_panels
         from callmodule._compiler.passes.layouts import merge_products, store_weight_layouts
 
         if tuning.precision or not tuning.strict_numerics:
             yield store_weight_layouts.StoreWeightLayouts(target.cuda)
-        if not tuning.strict_numerics:
-            yield merge_products.MergeProducts(halves=True) if target.cuda else mark_kernels.MarkKernels()
+        if target.cuda and not tuning.strict_numerics:
+            yield merge_products.MergeProducts(halves=True)
+        elif not target.cuda and (tuning.precision or not tuning.strict_numerics):
+            yield mark_kernels.MarkKernels()
         if not target.cuda and tuning.precision:
             yield store_lower_precision.StoreLowerPrecision(tuning.precision)
+            if not target.has_kernels:  # The rounded weights are then computed once, as float32.
+                yield Unmark()
         yield store_panels.StorePanels() if target.has_kernels else Native("cse")
     yield lift
     if target.cuda:

@@ -101,7 +101,7 @@ class ReadOptions(NamedTuple):
         return convention._replace(disabled_checks=known_checks([*convention.disabled_checks, *self.disabled_checks]))
 
 
-PRECISIONS = ("bfloat16", "int8")
+PRECISIONS = ("bfloat16", "int8", "int4")
 
 
 class Tuning(NamedTuple):

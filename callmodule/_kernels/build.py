@@ -27,7 +27,7 @@ class InstructionSet(NamedTuple):
 
 INSTRUCTION_SETS = {
     "avx512": InstructionSet("x86_64", ("AVX512_SKX",), 16, 4, ("-mcpu=x86_64_v4", "-mprefer-vector-width=512")),
-    "avx2": InstructionSet("x86_64", ("AVX2", "FMA3"), 8, 2, ("-mcpu=x86_64_v3",)),
+    "avx2": InstructionSet("x86_64", ("AVX2", "FMA3", "F16C"), 8, 2, ("-mcpu=x86_64_v3",)),
     "neon": InstructionSet("aarch64", ("ASIMD",), 4, 4, ("-mcpu=generic",)),
 }
 """The fastest first."""

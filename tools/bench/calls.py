@@ -21,7 +21,13 @@ ROWS = {
 }
 
 
-LEAST_COSINES = {"callmodule": 0.99999, "callmodule_bfloat16": 0.9999, "callmodule_int8": 0.99, "onnxruntime_int8": 0.9}
+LEAST_COSINES = {
+    "callmodule": 0.99999,
+    "callmodule_bfloat16": 0.9999,
+    "callmodule_int4": 0.9,
+    "callmodule_int8": 0.995,
+    "onnxruntime_int8": 0.9,
+}
 
 
 def _start(runtime, folder, cache, extent):

@@ -24,10 +24,10 @@ def _seconds(model, inputs):
 
 def measure(rounds):
     """{case: {row: a figure for each round}}. The arrays are on the device, so that no copy is timed."""
-    table = {}
-    for name, case in runpy.run_path(str(TABLE))["TIMED"].items():
-        data, inputs = case.exported(), list(map(callmodule.to_device, case.inputs()))
-        ours, theirs = (callmodule.load(data, strict_numerics=strict, cache_dir=False) for strict in (False, True))
+    table, cases = {}, runpy.run_path(str(TABLE))
+    for name, case in cases["TIMED"].items():
+        inputs = list(map(callmodule.to_device, case.inputs()))
+        ours, theirs = (cases["loaded"](case, strict_numerics=strict) for strict in (False, True))
         np.testing.assert_allclose(ours(*inputs), theirs(*inputs), 1e-3, 1e-3, err_msg=name)
         turns = [
             (_seconds(ours, inputs), _seconds(theirs, inputs), peak.multiply_adds_a_second()) for _ in range(rounds)

@@ -102,14 +102,28 @@ def calls(name, table):
 
 
 def precisions(table):
-    rows = []
+    rows, has_peer = [], "onnxruntime_int8" in table
     for runtime, found in table.items():
         name, _, precision = runtime.partition("_")
         cells = [f"{NAMES[name]}, {precision or 'float32'}"]
         for row in ("small", "large"):
             cells += [_text(row, median(found[row])), _ratio(found[row], table["callmodule"][row])]
+        cells += [_ratio(found["large"], table["onnxruntime_int8"]["large"])] if has_peer else []
         rows.append([*cells, f"{min(found['cosine']):.5f}"])
-    return _table(["minilm", "1 x 16", "Ratio to float32", "8 x 128", "Ratio to float32", "Least cosine"], rows)
+    titles = ["1 x 16", "Ratio to float32", "8 x 128", "Ratio to float32", *["To ONNX Runtime's int8"] * has_peer]
+    return _table(["minilm", *titles, "Least cosine"], rows)
+
+
+def language(table):
+    base, rows = table["float32"]["callmodule"]["perplexity"], []
+    for precision, found in table.items():
+        cells = [f"{each['perplexity'] / base:.3f}" for each in found.values()]
+        cells += [_text(row, median(each[row])) for row in ("memory", "seconds") for each in found.values()]
+        ratios = [_ratio(found["callmodule"]["seconds"], found["llama"]["seconds"])] if "llama" in found else []
+        rows.append([precision, *cells, *ratios])
+    titles = [each for title in ("Perplexity", "Memory", "Step") for each in (title, "llama.cpp's")[: len(found)]]
+    header = ["SmolLM2", *titles, *["Ratio of the steps"] * len(ratios)]
+    return f"{_table(header, rows)}\nPerplexity is a multiple of callmodule's in float32, which is {base:.2f}.\n"
 
 
 def stream(figures):

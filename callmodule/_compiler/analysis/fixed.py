@@ -66,3 +66,12 @@ def is_float32(op: ir.Op) -> bool:
     """Whether a product or a convolution is an ordinary one, in float32 throughout."""
     values = (op.operands[0], op.operands[1], op.result)
     return "algorithm" not in op.attributes and all(str(value.type.element_type) == "f32" for value in values)
+
+
+def is_of_bytes(op: ir.Op) -> bool:
+    """Whether a product or a convolution takes int8, and gives its sums in int32."""
+    return [str(value.type.element_type) for value in (op.operands[0], op.operands[1], op.result)] == [
+        "i8",
+        "i8",
+        "i32",
+    ]

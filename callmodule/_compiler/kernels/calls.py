@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from callmodule import _ir as ir
 from callmodule._compiler.kernels import formulas, programs, views
 from callmodule._compiler.kernels.formulas import Formula, Region
@@ -107,7 +105,7 @@ def emit(call: Call, location: Location) -> ir.Op:
         new = ir.emit(
             "custom_call",
             [each.base for each in operands],
-            ir.tensor_type(tuple(shape), np.dtype(np.float32)),
+            ir.tensor_type(tuple(shape), ir.dtype_of(root.type)),
             call_target_name=ir.mlir.StringAttr.get(PREFIX + call.kernel),
             api_version=ir.mlir.Attribute.parse("4 : i32"),
             backend_config=ir.mlir.DictAttr.get({name: ir.axes(items) for name, items in numbers.items()}),

@@ -102,7 +102,7 @@ def regions_after(anchor: ir.Op, reduces: bool = False) -> Iterator[Region]:
 
 
 def ends_with_arithmetic(region: Region) -> bool:
-    return str(region.root.type.element_type) == "f32" and region.kinds[ir.defining(region.root)] != "move"
+    return str(region.root.type.element_type) != "i1" and region.kinds[ir.defining(region.root)] != "move"
 
 
 def view_from_root(region: Region, *wanted: str) -> View:

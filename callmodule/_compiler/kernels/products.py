@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from callmodule import _ir as ir
+from callmodule._compiler.analysis.fixed import FLOAT32
 from callmodule._compiler.kernels import calls, panels, views
 from callmodule._compiler.kernels.calls import Call, Outer, Result
 from callmodule._compiler.kernels.programs import Program
@@ -74,20 +75,16 @@ def plan(op: ir.Op) -> Call:
     rows, depth, columns = first.size(first.free), first.size(first.summed), second.size(second.free)
     if not panels.are_behind(second.value) and second.is_too_small:
         raise Unfit("its matrices are too small")
-    left, right = first.as_rows().grouped([0, 1], [2]), second.as_columns()
-    found, everywhere = panels.find(right), views.repeated(views.size_of(left.axes[0]))
-    operands = [left, beside(found.view if found else right, rows)]
-    attributes = {"depth": [depth], "panels": [int(found is not None)]}
-    if found and found.scales:
-        operands.append(found.scales.with_axes(everywhere, *found.scales.axes))
-    if found and found.layer is not None:
-        count, *rest = found.view.base.type.shape
-        attributes["stack"] = [count, math.prod(rest)]
-        operands.append(View(ops.as_index(found.layer), (everywhere, ())))
+    left = first._replace(value=ops.convert(first.value, FLOAT32)).as_rows().grouped([0, 1], [2])
+    weights = panels.operands(second.as_columns())
+    operands = [left, *(beside(part, rows) for part in weights.parts)]
+    attributes = {"depth": [depth], **weights.attributes}
+    if weights.layer is not None:
+        operands.append(View(ops.as_index(weights.layer), (views.repeated(views.size_of(left.axes[0])), ())))
 
     def call(program: Program, result: Result) -> Call:
         every = [*operands, *program.inputs, result.view]
-        outer, numbers = Outer.of(every, shared=[1]), attributes | program.attributes
+        outer, numbers = Outer.of(every, shared=range(1, 1 + len(weights.parts))), attributes | program.attributes
         return Call("product", [*outer.sizes, columns], outer.arguments(every), numbers, result.reordering)
 
     return calls.with_epilogue(op, result_axes(op, first, second), call)

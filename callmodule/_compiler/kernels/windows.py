@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from callmodule import _ir as ir
+from callmodule._compiler.analysis.fixed import FLOAT32
 from callmodule._compiler.kernels import calls, formulas, panels, views
 from callmodule._compiler.kernels.calls import Argument, Call, Result
 from callmodule._compiler.kernels.programs import Program
@@ -26,7 +27,7 @@ def has_kernel(op: ir.Op) -> bool:
     return op.operands[1].type.rank in (3, 4) and ir.integer(op, "batch_group_count") == 1
 
 
-def _is_depthwise(op: ir.Op) -> bool:
+def is_depthwise(op: ir.Op) -> bool:
     """Whether its groups are so small that each stays in its own lanes."""
     numbers, shape = ir.convolution_numbers(op), op.operands[1].type.shape
     inputs, groups = shape[numbers.kernel_input_feature_dimension], ir.integer(op, "feature_group_count")
@@ -37,7 +38,7 @@ def _is_depthwise(op: ir.Op) -> bool:
 
 def matrix_count(op: ir.Op) -> int:
     """A convolution's weights are so many matrices of [taps * inputs, outputs]."""
-    return 1 if _is_depthwise(op) else ir.integer(op, "feature_group_count")
+    return 1 if is_depthwise(op) else ir.integer(op, "feature_group_count")
 
 
 def _in_groups(view: View, groups: int) -> View:
@@ -110,29 +111,27 @@ def convolution(op: ir.Op) -> Call:
     numbers, (image, kernel), groups = ir.convolution_numbers(op), op.operands, matrix_count(op)
     taps, inputs = numbers.kernel_spatial_dimensions, numbers.kernel_input_feature_dimension
     axes = [numbers.input_batch_dimension, *numbers.input_spatial_dimensions, numbers.input_feature_dimension]
-    images = _images(image, *([at] for at in axes))
+    images = _images(ops.convert(image, FLOAT32), *([at] for at in axes))
     matrix = [*taps, inputs], [numbers.kernel_output_feature_dimension]
-    found = (
-        panels.find(_in_groups(views.view_of(kernel).grouped(*matrix), groups)) if panels.are_behind(kernel) else None
-    )
-    weights = found.view if found else _in_groups(_images(kernel, *matrix), groups)
+    view = views.view_of(kernel).grouped(*matrix)
+    weights = panels.operands(_in_groups(view if panels.are_behind(kernel) else _images(kernel, *matrix), groups))
     steps = [op.result.type.shape[at] for at in numbers.output_spatial_dimensions]
     attributes = _sweeps(op, images, range(len(taps)), [kernel.type.shape[at] for at in taps], steps)
-    attributes |= {"channels": [kernel.type.shape[inputs]], "panels": [int(found is not None)]}
+    attributes |= {"channels": [kernel.type.shape[inputs]], **weights.attributes}
     pixels = [numbers.output_batch_dimension, *numbers.output_spatial_dimensions]
     sums = _in_groups(views.whole(op.result).grouped(pixels, [numbers.output_feature_dimension]), groups)
     window, each_pixel = ir.window(op), images.grouped(range(len(taps) + 1), [-1])
     is_pointwise = window.is_plain and not any(map(any, window.padding)) and set(window.strides) == {1}
     if (
         is_pointwise
-        and not _is_depthwise(op)
+        and not is_depthwise(op)
         and len(each_pixel.axes[0]) <= 1
         and all(kernel.type.shape[at] == 1 for at in taps)
     ):
-        numbers_of_product = {"depth": attributes["channels"], "panels": attributes["panels"]}
-        return _planned(op, "product", sums, [_in_groups(each_pixel, groups), weights], numbers_of_product)
-    operands = [_in_groups(images.grouped([0], [-1]), groups), weights]
-    return _planned(op, "depthwise" if _is_depthwise(op) else "convolution", sums, operands, attributes)
+        numbers_of_product = {"depth": attributes["channels"], **weights.attributes}
+        return _planned(op, "product", sums, [_in_groups(each_pixel, groups), *weights.parts], numbers_of_product)
+    operands = [_in_groups(images.grouped([0], [-1]), groups), *weights.parts]
+    return _planned(op, "depthwise" if is_depthwise(op) else "convolution", sums, operands, attributes)
 
 
 def pooling(op: ir.Op) -> Call:

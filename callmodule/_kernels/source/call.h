@@ -24,6 +24,12 @@ struct Space {
   Index batch_sizes[kMostAxes], batches = 1, rows = 1, columns = 1;
 };
 
+inline int bytes_of(xla::DataType type) {
+  return type == xla::kPred || type == xla::kS8 || type == xla::kU8 ? 1
+         : type == xla::kBF16 || type == xla::kF16                  ? 2
+                                                                    : 4;
+}
+
 // An array with a stride for each axis of a Space. The strides count elements, and may be 0.
 struct Operand {
   void *data = nullptr, *end = nullptr;  // The end is that of the whole array.
@@ -38,15 +44,13 @@ struct Operand {
     return sum;
   }
 
+  void advance(Index elements) { data = static_cast<char*>(data) + elements * bytes_of(type); }
+
   template <class T = float>
   T* at(const Space& space, Index batch) const {
     return static_cast<T*>(data) + offset(space, batch);
   }
 };
-
-inline int bytes_of(xla::DataType type) {
-  return type == xla::kPred || type == xla::kS8 ? 1 : type == xla::kBF16 ? 2 : 4;
-}
 
 inline Index elements_of(const xla::Buffer& buffer) {
   Index count = 1;
@@ -143,10 +147,10 @@ class Call {
   }
 
   // After all the operands.
-  Operand result(const Space& space, Index columns) {
+  Operand result(const Space& space, Index columns, xla::DataType type = xla::kF32) {
     if (!require(taken_ == frame.arguments.count, "there are too many operands")) return {};
     Operand found = view(frame.results, 0, space, space.rows, columns, 0);
-    require(found.type == xla::kF32, "the result must be float32");
+    require(found.type == type, "the result has the wrong type");
     require_adjacent(found, columns);
     if (!problem) ask_for_huge_pages(*frame.results.items[0]);
     return found;

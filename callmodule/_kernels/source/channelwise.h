@@ -69,7 +69,7 @@ class Channelwise {
     Panels panels{};
     if (Kind > 0) {
       const Operand& own = weights_->operand;
-      panels = weights_->has_panels ? Panels{own.at(space_, 0), own.row} : Panels{own.at(space_, 0), kPanel, own.row};
+      panels = weights_->has_panels() ? Panels{own.at(space_, 0), own.row} : Panels{own.at(space_, 0), kPanel, own.row};
     }
     for (Index tile = part.tile; tile < part.tile_end;) {
       Index line = tile / windows_.tiles_in_line, first_tile = line * windows_.tiles_in_line;

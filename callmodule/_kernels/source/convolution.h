@@ -83,8 +83,5 @@ inline void convolution(Call& call) {
   Index channels = call.number("channels", 1);
   Windows windows(call, space, channels);
   Weights weights(call, space, call.times(windows.taps, channels));
-  Program program(call, space);
-  Operand result = call.result(space, space.columns);
-  if (call.problem) return;
-  Product<WindowRows>(call, WindowRows(windows, space.rows, channels), weights, program, result);
+  if (!call.problem) multiply_by(weights, WindowRows(windows, space.rows, channels), call, space);
 }

@@ -6,9 +6,7 @@
 
 #include "program.h"
 
-constexpr int kPanel = 16;          // Columns. A matrix is stored as [columns / 16, depth, 16].
 constexpr Index kBlockDepth = 768;  // The most.
-static_assert(kWidth % kPanel == 0 && kPanel % kLanes == 0);
 
 struct Panels {
   const float* data;
@@ -20,6 +18,20 @@ struct Panels {
     return {data + column / kPanel * pitch + column % kPanel + depth * step, pitch, step};
   }
 };
+
+// Calls `body<T>()` with the type of a panel's elements.
+template <class Body>
+INLINE void with_type(xla::DataType type, Body body) {
+  if (type == xla::kBF16) return body.template operator()<Bfloat16>();
+  if (type == xla::kF16) return body.template operator()<_Float16>();
+  type == xla::kS8 ? body.template operator()<int8_t>() : body.template operator()<float>();
+}
+
+// For int8, `scales + at` has the zero points of these columns, and their scales are a panel's width further on.
+template <class T>
+INLINE Vector weight(const T* from, const float* scales, Index at) {
+  return sizeof(T) > 1 ? widened(from) : (widened(from) - load(scales + at)) * load(scales + at + kPanel);
+}
 
 // A stretch of the depth over which each row's values are adjacent.
 struct Segment {
@@ -46,16 +58,19 @@ struct Strip {
   Index column = 0;
   float* result = nullptr;
   Index pitch = 0;
+  Panels scales = {};  // If the panels hold int8.
 };
 
-// For the tiles from `column` to `end`, which have W vectors each.
-template <int R, int W>
+// For the tiles from `column` to `end`, which have W vectors each. The panels hold elements of type T.
+template <int R, int W, class T>
 OUTLINED void multiply_tiles(const Strip& strip, Index column, Index end) {
   constexpr int kUnrolled = 4, kFetched = R == kRows ? 4
                                           : R > 3    ? 2
                                                      : 1;  // Terms for each turn, and for each prefetch.
   for (; column < end; column += kWidth) {
-    const Panels panels = strip.panels.from(0, column);
+    const Index panel_pitch = strip.panels.pitch, scales_pitch = strip.scales.pitch;
+    const T* const first = reinterpret_cast<const T*>(strip.panels.data) + column / kPanel * panel_pitch;
+    const float* const scales = sizeof(T) > 1 ? nullptr : strip.scales.from(0, column).data;
     const Index ahead_pitch = strip.prefetch.pitch, ahead_step = strip.prefetch.step;
     const char* ahead = strip.prefetch.data + column / kPanel * ahead_pitch;
     const int columns = least(kWidth, end - column);
@@ -67,15 +82,16 @@ OUTLINED void multiply_tiles(const Strip& strip, Index column, Index end) {
     Vector x[R][W];
     EACH_VECTOR x[r][v] = 0;
     for (const Segment* segment = strip.segments; segment != strip.end; segment++) {
-      const float* weights = panels.data + segment->start * kPanel;
+      const T* weights = first + segment->start * kPanel;
       const Index length = segment->length;
       const float* rows[R];
       UNROLLED for (int r = 0; r < R; r++) rows[r] = segment->rows[r] + length;
       auto take = [&](Index k, bool fetches) INLINED {
         Vector w[W];
         UNROLLED for (int v = 0; v < W; v++) {
-          w[v] = load(weights + v * kLanes / kPanel * panels.pitch + v * kLanes % kPanel);
-          if (fetches && v * kLanes % kPanel == 0) __builtin_prefetch(ahead + v * kLanes / kPanel * ahead_pitch, 0, 2);
+          const int panel = v * kLanes / kPanel, lane = v * kLanes % kPanel;
+          w[v] = weight(weights + panel * panel_pitch + lane, scales, panel * scales_pitch + lane);
+          if (fetches && !lane) __builtin_prefetch(ahead + panel * ahead_pitch, 0, 2);
         }
         UNROLLED for (int r = 0; r < R; r++) {
           Vector value = rows[r][k];
@@ -95,7 +111,7 @@ OUTLINED void multiply_tiles(const Strip& strip, Index column, Index end) {
     Tile& sums = strip.sums[strip.is_first && strip.machine ? 0 : column / kWidth];
     if (!strip.is_first) EACH_VECTOR x[r][v] += load(sums.values[r] + v * kLanes);
     // Only the commonest tiles get their own copy of the machine's code.
-    if (R >= kRows - 1 && W == kVectors && strip.machine && columns == kWidth) {
+    if (sizeof(T) == 4 && R >= kRows - 1 && W == kVectors && strip.machine && columns == kWidth) {
       strip.machine->compute(x);
       float* const result = strip.result + column;
       const Index pitch = strip.pitch;
@@ -107,12 +123,13 @@ OUTLINED void multiply_tiles(const Strip& strip, Index column, Index end) {
   }
 }
 
+template <class T = float>
 INLINE void multiply(int rows, const Strip& strip) {
   with_constant<kRows>(rows, [&]<int R>() INLINED {
     Index whole = (strip.columns + kLanes - 1) / kWidth * kWidth, rest = divide_up(strip.columns - whole, kLanes);
-    if (whole) multiply_tiles<R, kVectors>(strip, 0, least(whole, strip.columns));
+    if (whole) multiply_tiles<R, kVectors, T>(strip, 0, least(whole, strip.columns));
     if (whole >= strip.columns) return;
-    with_constant<kVectors - 1>(rest, [&]<int W>() INLINED { multiply_tiles<R, W>(strip, whole, strip.columns); });
+    with_constant<kVectors - 1>(rest, [&]<int W>() INLINED { multiply_tiles<R, W, T>(strip, whole, strip.columns); });
   });
 }
 

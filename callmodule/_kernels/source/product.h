@@ -1,6 +1,7 @@
 // Rows times a matrix, in blocks that stay in the cache, with a program applied to each finished tile.
 #pragma once
 
+#include "narrow_product.h"
 #include "threads.h"
 #include "weights.h"
 
@@ -10,11 +11,13 @@ class Product {
  public:
   Product(Call& call, const Left& left, const Weights& weights, const Program& program, const Operand& result)
       : left_(left), weights_(weights), program_(program), result_(result), space_(program.space) {
+    bool is_widened_as_read = left.tiles <= kFewTiles && weights.group == weights.depth;
+    is_in_place_ = weights.has_panels() && (weights.operand.type == xla::kF32 || is_widened_as_read);
     double vectors = double(space_.batches) * most(space_.rows, 4) * divide_up(space_.columns, kLanes);
     Team team(call, vectors * (weights.depth / 2.0 + program.cycles));
     plan(team.wanted_tasks());
     Index sums = weights.depth > block_depth_ ? task_tiles_ * task_columns_ / kWidth : 1;
-    Index packed = weights.is_read_in_place() ? 0 : block_depth_ * task_columns_;
+    Index packed = is_in_place_ ? 0 : block_depth_ * task_columns_;
     team.run(tasks_, sums * sizeof(Tile) + packed * sizeof(float) + left.most_segments() * sizeof(Segment),
              [&](Worker& worker, Index task) {
                State state{Machine(program), reinterpret_cast<Tile*>(worker.scratch)};
@@ -28,6 +31,7 @@ class Product {
  private:
   static constexpr Index kBlockWeights = 24 << 10;  // With the next block and a task's rows, they fit in the L2 cache.
   static constexpr Index kTaskTiles = 12, kSharedCacheWeights = 1 << 20;
+  static constexpr Index kFewTiles = 3;  // For more, narrow weights are widened once, into a block of floats.
 
   struct State {
     Machine machine;
@@ -45,15 +49,15 @@ class Product {
   void plan(Index wanted) {
     // Only an array that is not a weight can have its depth padded, which must not move the ends of its blocks.
     Index blocks = divide_up(weights_.depth, kBlockDepth);
-    block_depth_ = weights_.has_panels ? divide_up(weights_.depth, blocks) : least(weights_.depth, kBlockDepth);
+    block_depth_ = weights_.has_panels() ? divide_up(weights_.depth, blocks) : least(weights_.depth, kBlockDepth);
     Index across = divide_up(space_.columns, kWidth), down = left_.tiles;
     across_ = divide_up(across, most(1, kBlockWeights / block_depth_ / kWidth));
-    down_ = divide_up(down, weights_.is_read_in_place() ? kTaskTiles : 4 * kTaskTiles);
+    down_ = divide_up(down, is_in_place_ ? kTaskTiles : 4 * kTaskTiles);
     // Threads share out the weights or the rows, whichever is more to read. Rows then stay with one core between
     // kernels.
     double count = double(weights_.depth) * space_.columns;
-    keeps_weights_ = !weights_.is_read_in_place() || count > kSharedCacheWeights ||
-                     count > double(space_.rows) * (weights_.depth + space_.columns);
+    keeps_weights_ =
+        !is_in_place_ || count > kSharedCacheWeights || count > double(space_.rows) * (weights_.depth + space_.columns);
     Index missing = divide_up(wanted, space_.batches * across_ * down_);
     if (!keeps_weights_) down_ = least(down, down_ * missing);
     across_ = least(across, across_ * divide_up(wanted, space_.batches * across_ * down_));
@@ -70,11 +74,12 @@ class Product {
     return {batch, tile, left_.tiles * (y + 1) / down_ - tile, column, end - column};
   }
 
-  Panels block(const Task& task, const char* from, Index depth, State& state) const {
-    if (weights_.is_read_in_place()) return {reinterpret_cast<const float*>(from), weights_.operand.row};
+  Panels block(const Task& task, const char* from, Index start, Index depth, State& state) const {
+    if (is_in_place_) return {reinterpret_cast<const float*>(from), weights_.operand.row};
     Index size = task.columns * (kBlockDepth + 1) + depth;
     if (from != state.packed_from || size != state.packed_size) {
-      weights_.convert(from, depth, task.column, task.columns, state.packed);
+      weights_.convert(from, weights_.scales_from(space_, task.batch, task.column), start, depth, task.columns,
+                       state.packed);
     }
     state.packed_from = from, state.packed_size = size;
     return {state.packed, depth * kPanel};
@@ -90,11 +95,11 @@ class Product {
       Index depth = least(block_depth_, weights_.depth - start);
       bool is_last = start + depth == weights_.depth;
       const char* from = weights_.address(space_, task.batch, start, task.column);
-      const Panels panels = block(task, from, depth, state);
+      const Panels panels = block(task, from, start, depth, state);
       // Each tile of rows asks for its share of the next block, so that memory is read while we compute.
       const Task& owner = is_last ? after : task;
       const char* next = weights_.address(space_, owner.batch, is_last ? 0 : start + depth, owner.column);
-      Index step = next == from || !weights_.has_panels ? 0 : divide_up(kPanel * bytes, task.tiles);
+      Index step = next == from || !weights_.has_panels() ? 0 : divide_up(kPanel * bytes, task.tiles);
       Strip strip{.segments = state.segments,
                   .panels = panels,
                   .columns = task.columns,
@@ -102,14 +107,16 @@ class Product {
                   .sums = state.sums,
                   .is_first = start == 0,
                   .machine = is_last ? &state.machine : nullptr,
-                  .column = task.column};
+                  .column = task.column,
+                  .scales = weights_.scales_from(space_, task.batch, task.column)};
       for (Index tile = 0; tile < task.tiles; tile++) {
         const Rows rows = left_.rows(task.tile + tile);
         strip.result = result + rows.first * result_.row, strip.pitch = result_.row * rows.step;
         if (rows.count) {
           strip.end = left_.segments(left, rows, start, depth, state.segments);
           if (is_last) state.machine.select_rows(rows);
-          multiply(rows.count, strip);
+          with_type(is_in_place_ ? weights_.operand.type : xla::kF32,
+                    [&]<class T>() INLINED { multiply<T>(rows.count, strip); });
         }
         strip.prefetch.data += depth * step;
         if (weights_.depth > block_depth_) strip.sums += task_columns_ / kWidth;
@@ -123,8 +130,27 @@ class Product {
   const Operand& result_;
   const Space& space_;
   Index block_depth_, across_, down_, task_columns_, task_tiles_, tasks_;
+  bool is_in_place_;    // Whether the weights are read where they lie.
   bool keeps_weights_;  // Whether neighbouring tasks share their weights, and not their rows.
 };
+
+// Reads the program and the result, which follow the weights, and runs the product that suits their form.
+template <class Left>
+void multiply_by(const Weights& weights, const Left& left, Call& call, const Space& space) {
+  const Program program(call, space);
+  const Operand result = call.result(space, space.columns, weights.type_of_sums());
+  if (call.problem) return;
+  if constexpr (kLanes != 8) {
+    bool rounds = weights.form == kRoundedPanels && kDots.of_bfloat16 && weights.depth % kBlock == 0;
+    if (rounds) return void(NarrowProduct<Bfloat16Block>(call, left, weights, program, result));
+  }
+  if (weights.form < kInt8Blocks) return void(Product<Left>(call, left, weights, program, result));
+  with_constant<2>(1 + kDots.of_bytes, [&]<int Has>() {
+    with_constant<2>(weights.form == kInt4Blocks ? 1 : 2, [&]<int Nibbles>() {
+      NarrowProduct<IntegerBlock<4 * Nibbles, Has == 2>>(call, left, weights, program, result);
+    });
+  });
+}
 
 class MatrixRows {
   EvenTiles even_;
@@ -144,19 +170,11 @@ class MatrixRows {
   }
 };
 
-// Operands: the left matrix, the weights, an index if the weights are one of a `stack`, and the program's inputs.
+// Operands: the left matrix, those of the weights, and the program's inputs.
 inline void product(Call& call) {
   Space space = call.space();
-  Index depth = call.number("depth", 1), stack[2] = {1, 0};  // How many there are, and how far apart.
-  bool is_stacked = call.numbers("stack").count && call.read("stack", stack, 2, 1);
+  Index depth = call.number("depth", 1);
   Operand left = call.operand(space, space.rows, depth);
   call.require_adjacent(left, depth);
-  Weights weights(call, space, depth, call.times(stack[0] - 1, stack[1]));
-  Operand index = is_stacked ? call.operand(space, 1, 1, 0, xla::kS32) : Operand{};
-  Program program(call, space);
-  Operand result = call.result(space, space.columns);
-  if (call.problem) return;
-  Index chosen = is_stacked ? most(0, least(*static_cast<int32_t*>(index.data), stack[0] - 1)) : 0;
-  weights.operand.data = static_cast<char*>(weights.operand.data) + chosen * stack[1] * bytes_of(weights.operand.type);
-  Product<MatrixRows>(call, MatrixRows(left, space.rows), weights, program, result);
+  multiply_by(Weights(call, space, depth), MatrixRows(left, space.rows), call, space);
 }

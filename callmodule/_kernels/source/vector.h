@@ -15,6 +15,8 @@ constexpr int kLanes = LANES;
 constexpr int kVectors = VECTORS;  // Across a tile.
 constexpr int kRows = 6;           // Of a tile.
 constexpr int kWidth = kVectors * kLanes;
+constexpr int kPanel = 16;  // Columns. A matrix is stored as [columns / 16, depth, 16].
+static_assert(kWidth % kPanel == 0 && kPanel % kLanes == 0);
 
 template <class T, int N>
 using Lanes = T __attribute__((ext_vector_type(N)));
@@ -44,8 +46,24 @@ INLINE V load(const void* from) {
 }
 
 template <class V>
-INLINE void store(float* to, V value) {
+INLINE void store(void* to, V value) {
   __builtin_memcpy(to, &value, sizeof value);
+}
+
+template <class To, class From, int N>
+INLINE Lanes<To, N> converted(Lanes<From, N> value) {
+  return __builtin_convertvector(value, Lanes<To, N>);
+}
+
+enum class Bfloat16 : uint16_t {};
+
+INLINE Vector widened(const Bfloat16* from) {
+  return Vector(converted<uint32_t>(load<Lanes<uint16_t, kLanes>>(from)) << 16);
+}
+
+template <class T>
+INLINE Vector widened(const T* from) {
+  return converted<float>(load<Lanes<T, kLanes>>(from));
 }
 
 // All ones in the first `count` lanes.

@@ -9,7 +9,7 @@ namespace xla {
 struct Error;
 struct Context;
 
-enum DataType : int { kPred = 1, kS8 = 2, kS32 = 4, kS64 = 5, kF32 = 11, kBF16 = 16 };
+enum DataType : int { kPred = 1, kS8 = 2, kS32 = 4, kS64 = 5, kU8 = 6, kF16 = 10, kF32 = 11, kBF16 = 16 };
 constexpr int kBufferArgument = 1, kArrayAttribute = 1, kMetadataExtension = 1, kInvalidArgument = 3;
 
 struct Extension {

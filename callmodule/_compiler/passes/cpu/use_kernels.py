@@ -1,8 +1,8 @@
 import collections
 
 from callmodule import _ir as ir
-from callmodule._compiler.analysis.fixed import can_take_weights, is_float32
-from callmodule._compiler.kernels import attention, calls, loops, norms, products, windows
+from callmodule._compiler.analysis.fixed import can_take_weights, is_float32, is_of_bytes
+from callmodule._compiler.kernels import attention, calls, loops, norms, panels, products, windows
 from callmodule._compiler.kernels.calls import Call
 from callmodule._compiler.kernels.views import Unfit
 from callmodule._compiler.passes import Pass
@@ -47,7 +47,7 @@ class UseKernels(Pass):
 def _plan(op: ir.Op) -> Call:
     if not can_take_weights(op) or not all(ir.element_count(each.type) for each in (*op.operands, *op.results)):
         raise Unfit("it is empty, not static, or inside a reducer")
-    if len(op.results) != 1 or not is_float32(op):
-        raise Unfit("it is not in plain float32")
+    if len(op.results) != 1 or not (is_float32(op) or (is_of_bytes(op) and any(map(panels.are_behind, op.operands)))):
+        raise Unfit("it is not in plain float32, or in int8 with a stored weight")
     with ir.before(op):
         return _PLANS[op.name](op)

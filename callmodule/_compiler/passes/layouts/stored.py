@@ -10,9 +10,9 @@ from typing import Literal, TypeAlias
 from callmodule import _ir as ir
 from callmodule._compiler.passes import Pass
 
-Form: TypeAlias = Literal["matrix", "finite", "not-finite", "bfloat16", "int8", "panels", "restored"]
+Form: TypeAlias = Literal["matrix", "finite", "not-finite", "panels", "restored"]
 _MARK = "callmodule.stored"
-_RESTORING = ("reshape", "convert", "multiply", "transpose")
+_RESTORING = ("reshape", "transpose")
 """The ops that compute an original from its stored form."""
 
 

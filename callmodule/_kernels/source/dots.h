@@ -1,0 +1,93 @@
+// The instructions that multiply narrow numbers and add up neighbouring products, within each lane of 32 bits.
+#pragma once
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#elif defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+#include "vector.h"
+
+// The tests build AVX-512's tiles for a CPU that lacks it. Plain arithmetic then stands in for each instruction.
+#if defined(__x86_64__) && LANES == 16 && !defined(__AVX512F__)
+#define EMULATED
+#elif defined(__x86_64__)
+#define HAS_PAIRS
+#endif
+
+// What this CPU has beyond the build's own instruction set.
+struct Dots {
+  bool of_bytes, of_bfloat16;
+};
+
+static const Dots kDots = []() -> Dots {
+#if defined(EMULATED)
+  return {true, true};
+#elif defined(__x86_64__)
+  unsigned first[4] = {}, second[4] = {};
+  __get_cpuid_count(7, 0, first, first + 1, first + 2, first + 3);
+  if (first[0]) __get_cpuid_count(7, 1, second, second + 1, second + 2, second + 3);
+  if (kLanes == 8) return {bool(second[0] & bit_AVXVNNI), false};
+  // The CPUs with AMX take no less time for a pair of bfloat16 than for two floats.
+  return {bool(first[2] & bit_AVX512VNNI), second[0] & bit_AVX512BF16 && !(first[3] & bit_AMXBF16)};
+#elif defined(__linux__)
+  return {bool(getauxval(AT_HWCAP) >> 20 & 1), bool(getauxval(AT_HWCAP2) >> 14 & 1)};  // ASIMDDP and BF16.
+#else
+  return {true, false};
+#endif
+}();
+
+// x86 multiplies an unsigned byte by a signed one, and Arm two signed ones.
+#ifdef __x86_64__
+using WeightByte = uint8_t;
+#else
+using WeightByte = int8_t;
+#endif
+
+template <bool HasInstruction>
+INLINE void add_bytes(Bits& sum, Bits weights, Bits terms) {
+#if defined(__aarch64__)
+  if constexpr (HasInstruction) {
+    asm volatile(".arch_extension dotprod\nsdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(weights), "w"(terms));
+    return;
+  }
+#elif !defined(EMULATED)
+  if constexpr (HasInstruction && kLanes == 8) {
+    asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(terms));
+    return;
+  } else if constexpr (HasInstruction) {
+    asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(terms));
+    return;
+  }
+#endif
+  auto products = converted<int32_t>(converted<int16_t>(load<Lanes<WeightByte, 4 * kLanes>>(&weights)) *
+                                     converted<int16_t>(load<Lanes<int8_t, 4 * kLanes>>(&terms)));
+  auto pairs = products.even + products.odd;
+  sum += pairs.even + pairs.odd;
+}
+
+INLINE void add_bfloat16(Vector& sum, Bits weights, Bits terms) {
+#if defined(__aarch64__)
+  asm volatile(".arch_extension bf16\nbfdot %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(weights), "w"(terms));
+#elif defined(__AVX512F__)
+  asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(terms));
+#else
+  sum = multiply_add(Vector(weights & -0x10000), Vector(terms & -0x10000), sum);
+  sum = multiply_add(Vector(weights << 16), Vector(terms << 16), sum);
+#endif
+}
+
+#ifdef HAS_PAIRS
+// Of 16-bit integers.
+INLINE void add_pairs(Bits& sum, Bits weights, Bits terms) {
+  Bits products;
+  asm volatile("vpmaddwd %3, %2, %1\nvpaddd %1, %0, %0" : "+v"(sum), "=v"(products) : "v"(weights), "v"(terms));
+}
+
+// Of bytes, into two sums of 16 bits. Those overflow unless the weights are small.
+INLINE void add_byte_pairs(Bits& sums, Bits weights, Bits terms) {
+  Bits products;
+  asm volatile("vpmaddubsw %3, %2, %1\nvpaddw %1, %0, %0" : "+v"(sums), "=v"(products) : "v"(weights), "v"(terms));
+}
+#endif

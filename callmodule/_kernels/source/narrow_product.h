@@ -1,0 +1,129 @@
+// Rows times a matrix in lower precision. A task narrows some rows once, and takes them across many columns.
+//
+// A row's blocks and the order of their sums depend on nothing else, so neither do its bits.
+#pragma once
+
+#include "blocks.h"
+#include "threads.h"
+#include "weights.h"
+
+// `Left` is as for `Product`.
+template <class Block>
+class NarrowProduct {
+ public:
+  template <class Left>
+  NarrowProduct(Call& call, const Left& left, const Weights& weights, const Program& program, const Operand& result)
+      : weights_(weights), result_(result), space_(program.space), blocks_(divide_up(weights.depth, kBlock)) {
+    double vectors = double(space_.batches) * most(space_.rows, 4) * divide_up(space_.columns, kLanes);
+    Team team(call, vectors * (weights.depth / 4.0 + program.cycles));
+    const Index tile_blocks = blocks_ * kRows, strips = divide_up(space_.columns, kWidth);
+    // Splitting the columns has more threads narrow the same rows, so that is left for when the rows are few.
+    const Index fitting = most(1, kTaskBytes / (tile_blocks * sizeof(Block)));
+    const Index tiles = least(least(kTaskTiles, fitting), most(kFewestTiles, divide_up(left.tiles, team.size)));
+    const Index down = divide_up(left.tiles, tiles), groups = space_.batches * down;
+    const Index across = least(strips, divide_up(team.wanted_tasks(), groups));
+    const Index segments = left.most_segments();
+    team.run(groups * across, segments * sizeof(Segment) + tiles * tile_blocks * sizeof(Block),
+             [&](Worker& worker, Index task) {
+               Machine machine(program);
+               Segment* found = reinterpret_cast<Segment*>(worker.scratch);
+               Block* blocks = reinterpret_cast<Block*>(found + segments);
+               Rows rows[kTaskTiles];
+               Index held = -1, count = 0;
+               do {
+                 const Index group = task / across, batch = group / down, x = task % across;
+                 if (group != held) {
+                   Index first = left.tiles * (group % down) / down;
+                   held = group, count = left.tiles * (group % down + 1) / down - first;
+                   for (Index at = 0; at < count; at++) {
+                     rows[at] = left.rows(first + at);
+                     if (rows[at].count) narrow(left, batch, rows[at], found, blocks + at * tile_blocks);
+                   }
+                   machine.select_batch(batch);
+                 }
+                 multiply(batch, strips * x / across, strips * (x + 1) / across, rows, count, blocks, machine);
+               } while (worker.take(task));
+             });
+  }
+
+ private:
+  static constexpr Index kTaskTiles = 8, kFewestTiles = 3, kTaskBytes = 192 << 10;
+
+  template <class Left>
+  void narrow(const Left& left, Index batch, const Rows& rows, Segment* found, Block* to) const {
+    float joined[kRows][kBlockDepth];
+    for (Index start = 0; start < weights_.depth; start += kBlockDepth, to += kBlockDepth / kBlock * kRows) {
+      const Index depth = least(kBlockDepth, weights_.depth - start), room = round_up(depth, kBlock);
+      const Segment* end = left.segments(left.operand.at(space_, batch), rows, start, depth, found);
+      if (end != found + 1 || found->length != room) {
+        for (int r = 0; r < rows.count; r++) {
+          memset(joined[r], 0, room * sizeof(float));
+          for (const Segment* each = found; each != end; each++) {
+            memcpy(joined[r] + each->start, each->rows[r], each->length * sizeof(float));
+          }
+          found->rows[r] = joined[r];
+        }
+      }
+      narrow(found->rows, rows.count, room, to);
+    }
+  }
+
+  OUTLINED void narrow(const float* const* rows, int count, Index depth, Block* to) const {
+    const bool is_whole = weights_.form == kWholeBlocks;
+    for (Index at = 0; at < depth; at += kBlock, to += kRows) {
+      ROLLED for (int r = 0; r < count; r++) to[r].narrow(load<Terms>(rows[r] + at), is_whole);
+    }
+  }
+
+  // A strip is one tile wide.
+  OUTLINED void multiply(Index batch, Index strip, Index end, const Rows* rows, Index tiles, const Block* blocks,
+                         Machine& machine) const {
+    const Operand &own = weights_.operand, &scales = weights_.scales;
+    float* const result = result_.at(space_, batch);
+    for (Index column = strip * kWidth; column < end * kWidth; column += kWidth) {
+      const int columns = least(kWidth, space_.columns - column);
+      const BlockWeights weights{
+          weights_.address(space_, batch, 0, column), own.row * bytes_of(own.type),
+          scales.data ? scales.at<Bfloat16>(space_, batch) + column / kPanel * scales.row : nullptr, scales.row};
+      for (Index tile = 0; tile < tiles; tile++) {
+        if (!rows[tile].count) continue;
+        float* const to = result + rows[tile].first * result_.row + column;
+        const Index pitch = result_.row * rows[tile].step;
+        machine.select_rows(rows[tile]);
+        machine.select_columns(column, columns);
+        if (tiles > 1) machine.prefetch_residual(0), prefetch_tile<true>(to, pitch);
+        Tile sums;
+        with_constant<kRows>(rows[tile].count, [&]<int R>() INLINED {
+          with_constant<kWidth / kPanel>(divide_up(columns, kPanel), [&]<int Panels>() INLINED {
+            sum<R, Panels * kPanel / kLanes>(blocks + tile * blocks_ * kRows, weights, tile == 0, sums);
+          });
+        });
+        machine.run(sums, columns, to, pitch);
+      }
+    }
+  }
+
+  // If it `fetches`, it asks for the weights of the next strip.
+  template <int R, int W>
+  OUTLINED void sum(const Block* rows, BlockWeights weights, bool fetches, Tile& tile) const {
+    constexpr int kPanels = W * kLanes / kPanel;
+    Vector sums[R][W] = {};
+    ROLLED for (const Block* end = rows + blocks_ * kRows; rows != end; rows += kRows) {
+      if (fetches) UNROLLED for (int panel = kPanels; panel < 2 * kPanels; panel++) {
+          UNROLLED for (int at = 0; at < Block::kWeightBytes; at += 64) {
+            __builtin_prefetch(weights.data + panel * weights.pitch + at, 0, 2);
+          }
+          if (weights.scales) __builtin_prefetch(weights.scales + panel * weights.scales_pitch, 0, 2);
+        }
+      Block::add_to(sums, rows, weights);
+      weights.data += Block::kWeightBytes;
+      if (weights.scales) weights.scales += kPanel;
+    }
+    EACH_VECTOR store(tile.values[r] + v * kLanes, sums[r][v]);
+  }
+
+  const Weights& weights_;
+  const Operand& result_;
+  const Space& space_;
+  const Index blocks_;
+};
