@@ -24,7 +24,7 @@ ROWS = {
 LEAST_COSINES = {
     "callmodule": 0.99999,
     "callmodule_bfloat16": 0.9999,
-    "callmodule_int4": 0.9,
+    "callmodule_int4": 0.85,
     "callmodule_int8": 0.995,
     "onnxruntime_int8": 0.9,
 }

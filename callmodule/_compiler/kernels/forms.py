@@ -70,30 +70,41 @@ class Blocks(NamedTuple):
 
     def parts(self, matrices: ir.Value) -> list[ir.Value]:
         blocks = _split(padded(matrices, -1, BLOCK), BLOCK)
-        largest = _largest(blocks)
-        if self.bits == 8:  # Not by 127, since the scale may round down.
-            exact = ops.apply("divide", largest, 126.5)
-        else:  # The value of the largest magnitude gets the code -8, which has no positive twin.
-            reach = _largest(ops.apply("add", blocks, _over(largest, blocks)))
-            is_positive = ir.compare("GE", reach, ops.apply("add", largest, largest))
-            exact = ops.apply("select", is_positive, ops.apply("divide", largest, -8), ops.apply("divide", largest, 8))
-        scales = ops.convert(exact, dtypes.from_mlir("bf16"))
+        scales = ops.convert((_int8_scales if self.bits == 8 else _int4_scales)(blocks), dtypes.from_mlir("bf16"))
         steps = ops.apply("divide", blocks, _over(ops.convert(scales, FLOAT32), blocks))
         codes = ops.apply("add", ops.apply("round_nearest_even", steps), 2 ** (self.bits - 1))
         if self.bits == 4:
             top = ops.full_like(codes, 15)
             codes = ops.apply("select", ir.compare("GT", codes, top), top, codes)
-            low, high = (ops.columns(codes, start, BLOCK // 2) for start in (0, BLOCK // 2))
-            codes = ops.apply("add", low, ops.apply("multiply", high, 16))
+            codes = _split(_joined(codes), 8)
+            codes = ops.apply("add", ops.columns(codes, 0, 4), ops.apply("multiply", ops.columns(codes, 4, 4), 16))
         return [_joined(ops.convert(codes, _UINT8)), scales]
 
     def restored(self, parts: Sequence[ir.Value], depth: int) -> ir.Value:
-        codes = _split(parts[0], BLOCK * self.bits // 8)
+        codes = parts[0]
         if self.bits == 4:
+            codes = _split(codes, 4)
             halves = [ops.apply("and", codes, 15), ops.apply("shift_right_logical", codes, 4)]
-            codes = ops.concatenate(halves, codes.type.rank - 1)
-        steps = ops.apply("subtract", ops.convert(codes, FLOAT32), 2 ** (self.bits - 1))
+            codes = _joined(ops.concatenate(halves, codes.type.rank - 1))
+        steps = ops.apply("subtract", ops.convert(_split(codes, BLOCK), FLOAT32), 2 ** (self.bits - 1))
         return first(_joined(ops.apply("multiply", steps, _over(ops.convert(parts[1], FLOAT32), steps))), -1, depth)
+
+
+def _int8_scales(blocks: ir.Value) -> ir.Value:
+    """No code is over 127 and no half of a block has a norm over 190, though the scale and the codes are rounded."""
+    largest = ops.apply("add", _largest(blocks), 1e-36)
+    shares = ops.apply("divide", blocks, _over(largest, blocks))
+    squares = _sum(_split(_sum(_split(ops.apply("multiply", shares, shares), 4), -2), 2), -1)
+    for_norm = ops.apply("divide", ops.apply("sqrt", _largest(squares)), 187.2)
+    return ops.apply("multiply", largest, ops.apply("maximum", for_norm, 1 / 126.5))
+
+
+def _int4_scales(blocks: ir.Value) -> ir.Value:
+    """The value of the largest magnitude gets the code -8, which has no positive twin."""
+    largest = _largest(blocks)
+    reach = _largest(ops.apply("add", blocks, _over(largest, blocks)))
+    is_positive = ir.compare("GE", reach, ops.apply("add", largest, largest))
+    return ops.apply("select", is_positive, ops.apply("divide", largest, -8), ops.apply("divide", largest, 8))
 
 
 class Whole(NamedTuple):
@@ -154,6 +165,10 @@ def _joined(value: ir.Value) -> ir.Value:
 def _largest(blocks: ir.Value) -> ir.Value:
     """Of the magnitudes."""
     return ir.reduce([ops.apply("abs", blocks)], [ir.scalar(0, FLOAT32)], [blocks.type.rank - 1], ["maximum"])[0]
+
+
+def _sum(value: ir.Value, axis: int) -> ir.Value:
+    return ir.reduce([value], [ir.scalar(0, FLOAT32)], [value.type.rank + axis], ["add"])[0]
 
 
 def _over(value: ir.Value, blocks: ir.Value) -> ir.Value:

@@ -12,23 +12,22 @@
 // The tests build AVX-512's tiles for a CPU that lacks it. Plain arithmetic then stands in for each instruction.
 #if defined(__x86_64__) && LANES == 16 && !defined(__AVX512F__)
 #define EMULATED
-#elif defined(__x86_64__)
-#define HAS_PAIRS
 #endif
 
 // What this CPU has beyond the build's own instruction set.
-struct Dots {
-  bool of_bytes, of_bfloat16;
+struct Cpu {
+  bool has_byte_dots, has_bfloat16_dots, is_amd = false;
 };
 
-static const Dots kDots = []() -> Dots {
+static const Cpu kCpu = []() -> Cpu {
 #if defined(EMULATED)
   return {true, true};
 #elif defined(__x86_64__)
-  unsigned first[4] = {}, second[4] = {};
+  unsigned maker[4] = {}, first[4] = {}, second[4] = {};
+  __get_cpuid(0, maker, maker + 1, maker + 2, maker + 3);
   __get_cpuid_count(7, 0, first, first + 1, first + 2, first + 3);
   if (first[0]) __get_cpuid_count(7, 1, second, second + 1, second + 2, second + 3);
-  if (kLanes == 8) return {bool(second[0] & bit_AVXVNNI), false};
+  if (kLanes == 8) return {bool(second[0] & bit_AVXVNNI), false, maker[1] == signature_AMD_ebx};
   // The CPUs with AMX take no less time for a pair of bfloat16 than for two floats.
   return {bool(first[2] & bit_AVX512VNNI), second[0] & bit_AVX512BF16 && !(first[3] & bit_AMXBF16)};
 #elif defined(__linux__)
@@ -67,27 +66,62 @@ INLINE void add_bytes(Bits& sum, Bits weights, Bits terms) {
   sum += pairs.even + pairs.odd;
 }
 
-INLINE void add_bfloat16(Vector& sum, Bits weights, Bits terms) {
+// The sum's bits are those of floats.
+INLINE void add_bfloat16(Bits& sum, Bits weights, Bits terms) {
 #if defined(__aarch64__)
   asm volatile(".arch_extension bf16\nbfdot %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(weights), "w"(terms));
 #elif defined(__AVX512F__)
   asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(terms));
 #else
-  sum = multiply_add(Vector(weights & -0x10000), Vector(terms & -0x10000), sum);
-  sum = multiply_add(Vector(weights << 16), Vector(terms << 16), sum);
+  sum = Bits(multiply_add(Vector(weights & -0x10000), Vector(terms & -0x10000), Vector(sum)));
+  sum = Bits(multiply_add(Vector(weights << 16), Vector(terms << 16), Vector(sum)));
 #endif
 }
 
-#ifdef HAS_PAIRS
-// Of 16-bit integers.
-INLINE void add_pairs(Bits& sum, Bits weights, Bits terms) {
+#if defined(__x86_64__) && !defined(EMULATED)
+constexpr bool kHasPairs = true;
+
+INLINE void add_word_pairs(Bits& sum, Bits weights, Bits terms) {
   Bits products;
   asm volatile("vpmaddwd %3, %2, %1\nvpaddd %1, %0, %0" : "+v"(sum), "=v"(products) : "v"(weights), "v"(terms));
 }
 
-// Of bytes, into two sums of 16 bits. Those overflow unless the weights are small.
+// Into two sums of 16 bits, which wrap around. A pair of products that does not fit is cut off.
 INLINE void add_byte_pairs(Bits& sums, Bits weights, Bits terms) {
   Bits products;
   asm volatile("vpmaddubsw %3, %2, %1\nvpaddw %1, %0, %0" : "+v"(sums), "=v"(products) : "v"(weights), "v"(terms));
 }
+
+// These two leave their constant in memory, since a tile takes all the registers.
+INLINE Bits sum_of_halves(Bits sums) {
+  static constexpr Bits kOnes = 0x10001;
+  asm volatile("vpmaddwd %1, %0, %0" : "+v"(sums) : "m"(kOnes));
+  return sums;
+}
+
+template <int32_t Mask>
+INLINE Bits masked(Bits bits) {
+  static constexpr Bits kMask = Mask;
+  asm volatile("vandps %1, %0, %0" : "+v"(bits) : "m"(kMask));
+  return bits;
+}
+#else
+constexpr bool kHasPairs = false;
+
+void add_word_pairs(Bits&, Bits, Bits), add_byte_pairs(Bits&, Bits, Bits);
+Bits sum_of_halves(Bits);
+
+template <int32_t Mask>
+INLINE Bits masked(Bits bits) {
+  return bits & Mask;
+}
 #endif
+
+// The lower or the upper half of each field of `Size` bits.
+template <int Size>
+INLINE Bits half_of_each(const char* from, bool is_upper) {
+  asm("" : "+r"(from));  // Loading them anew for each half saves the registers that would hold them in between.
+  auto words = load<Lanes<uint16_t, 2 * kLanes>>(from);
+  if (is_upper && Size == 16) return Bits(words >> 8);
+  return masked<Size == 8 ? 0x0f0f0f0f : 0x00ff00ff>(Bits(is_upper ? words >> 4 : words));
+}

@@ -111,7 +111,7 @@ OUTLINED void multiply_tiles(const Strip& strip, Index column, Index end) {
     Tile& sums = strip.sums[strip.is_first && strip.machine ? 0 : column / kWidth];
     if (!strip.is_first) EACH_VECTOR x[r][v] += load(sums.values[r] + v * kLanes);
     // Only the commonest tiles get their own copy of the machine's code.
-    if (sizeof(T) == 4 && R >= kRows - 1 && W == kVectors && strip.machine && columns == kWidth) {
+    if (sizeof(T) >= (kLanes == 8 ? 2 : 4) && R >= kRows - 1 && W == kVectors && strip.machine && columns == kWidth) {
       strip.machine->compute(x);
       float* const result = strip.result + column;
       const Index pitch = strip.pitch;

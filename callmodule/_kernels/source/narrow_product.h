@@ -51,27 +51,18 @@ class NarrowProduct {
 
   template <class Left>
   void narrow(const Left& left, Index batch, const Rows& rows, Segment* found, Block* to) const {
-    float joined[kRows][kBlockDepth];
-    for (Index start = 0; start < weights_.depth; start += kBlockDepth, to += kBlockDepth / kBlock * kRows) {
+    float joined[kBlockDepth];
+    for (Index start = 0; start < weights_.depth; start += kBlockDepth, to += kMostBlocks * kRows) {
       const Index depth = least(kBlockDepth, weights_.depth - start), room = round_up(depth, kBlock);
       const Segment* end = left.segments(left.operand.at(space_, batch), rows, start, depth, found);
-      if (end != found + 1 || found->length != room) {
-        for (int r = 0; r < rows.count; r++) {
-          memset(joined[r], 0, room * sizeof(float));
-          for (const Segment* each = found; each != end; each++) {
-            memcpy(joined[r] + each->start, each->rows[r], each->length * sizeof(float));
-          }
-          found->rows[r] = joined[r];
+      const bool is_one_run = end == found + 1 && found->length == room;
+      if (!is_one_run) memset(joined, 0, room * sizeof(float));
+      for (int r = 0; r < rows.count; r++) {
+        for (const Segment* each = found; each != end && !is_one_run; each++) {
+          memcpy(joined + each->start, each->rows[r], each->length * sizeof(float));
         }
+        Block::narrow(is_one_run ? found->rows[r] : joined, room / kBlock, to + r);
       }
-      narrow(found->rows, rows.count, room, to);
-    }
-  }
-
-  OUTLINED void narrow(const float* const* rows, int count, Index depth, Block* to) const {
-    const bool is_whole = weights_.form == kWholeBlocks;
-    for (Index at = 0; at < depth; at += kBlock, to += kRows) {
-      ROLLED for (int r = 0; r < count; r++) to[r].narrow(load<Terms>(rows[r] + at), is_whole);
     }
   }
 
@@ -105,9 +96,10 @@ class NarrowProduct {
 
   // If it `fetches`, it asks for the weights of the next strip.
   template <int R, int W>
-  OUTLINED void sum(const Block* rows, BlockWeights weights, bool fetches, Tile& tile) const {
+  OUTLINED void sum(const Block* rows, const BlockWeights& first, bool fetches, Tile& sums) const {
+    BlockWeights weights = first;
     constexpr int kPanels = W * kLanes / kPanel;
-    Vector sums[R][W] = {};
+    EACH_VECTOR store(sums.values[r] + v * kLanes, Vector(0));
     ROLLED for (const Block* end = rows + blocks_ * kRows; rows != end; rows += kRows) {
       if (fetches) UNROLLED for (int panel = kPanels; panel < 2 * kPanels; panel++) {
           UNROLLED for (int at = 0; at < Block::kWeightBytes; at += 64) {
@@ -115,11 +107,10 @@ class NarrowProduct {
           }
           if (weights.scales) __builtin_prefetch(weights.scales + panel * weights.scales_pitch, 0, 2);
         }
-      Block::add_to(sums, rows, weights);
+      Block::template add_to<R, W>(sums, rows, weights);
       weights.data += Block::kWeightBytes;
       if (weights.scales) weights.scales += kPanel;
     }
-    EACH_VECTOR store(tile.values[r] + v * kLanes, sums[r][v]);
   }
 
   const Weights& weights_;

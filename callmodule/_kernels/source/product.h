@@ -11,8 +11,10 @@ class Product {
  public:
   Product(Call& call, const Left& left, const Weights& weights, const Program& program, const Operand& result)
       : left_(left), weights_(weights), program_(program), result_(result), space_(program.space) {
-    bool is_widened_as_read = left.tiles <= kFewTiles && weights.group == weights.depth;
-    is_in_place_ = weights.has_panels() && (weights.operand.type == xla::kF32 || is_widened_as_read);
+    const xla::DataType type = weights.operand.type;
+    // With AVX2, widening runs beside the multiply-adds: that of bfloat16 on any CPU, and that of float16 on AMD's.
+    bool is_free = type == xla::kF32 || (kLanes == 8 && (type == xla::kBF16 || (type == xla::kF16 && kCpu.is_amd)));
+    is_in_place_ = weights.has_panels() && (is_free || (left.tiles <= kFewTiles && weights.group == weights.depth));
     double vectors = double(space_.batches) * most(space_.rows, 4) * divide_up(space_.columns, kLanes);
     Team team(call, vectors * (weights.depth / 2.0 + program.cycles));
     plan(team.wanted_tasks());
@@ -141,14 +143,14 @@ void multiply_by(const Weights& weights, const Left& left, Call& call, const Spa
   const Operand result = call.result(space, space.columns, weights.type_of_sums());
   if (call.problem) return;
   if constexpr (kLanes != 8) {
-    bool rounds = weights.form == kRoundedPanels && kDots.of_bfloat16 && weights.depth % kBlock == 0;
+    bool rounds = weights.form == kRoundedPanels && kCpu.has_bfloat16_dots && weights.depth % kBlock == 0;
     if (rounds) return void(NarrowProduct<Bfloat16Block>(call, left, weights, program, result));
   }
   if (weights.form < kInt8Blocks) return void(Product<Left>(call, left, weights, program, result));
-  with_constant<2>(1 + kDots.of_bytes, [&]<int Has>() {
-    with_constant<2>(weights.form == kInt4Blocks ? 1 : 2, [&]<int Nibbles>() {
-      NarrowProduct<IntegerBlock<4 * Nibbles, Has == 2>>(call, left, weights, program, result);
-    });
+  with_constant<2>(1 + kCpu.has_byte_dots, [&]<int Has>() {
+    if (weights.form == kInt8Blocks) NarrowProduct<ScaledBlock<8, Has == 2>>(call, left, weights, program, result);
+    if (weights.form == kInt4Blocks) NarrowProduct<ScaledBlock<4, Has == 2>>(call, left, weights, program, result);
+    if (weights.form == kWholeBlocks) NarrowProduct<WholeBlock<Has == 2>>(call, left, weights, program, result);
   });
 }
 

@@ -58,6 +58,15 @@ INLINE Lanes<To, N> converted(Lanes<From, N> value) {
 enum class Bfloat16 : uint16_t {};
 
 INLINE Vector widened(const Bfloat16* from) {
+#if LANES == 8  // One shuffle, where the compiler would take two instructions.
+  static constexpr Lanes<uint32_t, 8> kOrder = {0x01008080, 0x03028080, 0x05048080, 0x07068080,
+                                                0x09088080, 0x0b0a8080, 0x0d0c8080, 0x0f0e8080};
+  Vector wide;
+  asm("vbroadcasti128 %1, %0\nvpshufb %2, %0, %0"
+      : "=&x"(wide)
+      : "m"(*reinterpret_cast<const Bfloat16(*)[8]>(from)), "x"(kOrder));
+  return wide;
+#endif
   return Vector(converted<uint32_t>(load<Lanes<uint16_t, kLanes>>(from)) << 16);
 }
 

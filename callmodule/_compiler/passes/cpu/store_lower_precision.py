@@ -35,7 +35,7 @@ class StoreLowerPrecision(Pass):
         return storing.store_weights(module, self._form, copies_shared=True)
 
     def _form(self, use: storing.Use) -> Form | None:
-        op, (*_, columns, depth) = use.op, use.matrices.type.shape
+        op = use.op
         if ir.dtype_of(use.matrices.type) != FLOAT32 or not use.may_be_narrow:
             ir.decline(op, "it is not in float32, or has too few weights for each result to gain")
         elif "precision_config" in op.attributes and "HIGH" in str(op.attributes["precision_config"]):
@@ -45,10 +45,15 @@ class StoreLowerPrecision(Pass):
         elif self.precision == "bfloat16":
             return Floats("bf16", rounds_rows=True)
         else:
-            is_small_table = use.is_table and (columns < _LEAST_VOCABULARY[0] or depth < _LEAST_VOCABULARY[1])
-            # A tied table gives the logits, where nothing follows that would average its errors out.
-            return Blocks(8 if self.precision == "int8" or use.is_tied or is_small_table else 4)
+            return Blocks(4 if self.precision == "int4" and _bears_4_bits(use) else 8)
         return None
+
+
+def _bears_4_bits(use: storing.Use) -> bool:
+    """A convolution would lose much and run no faster. A tied table gives the logits, whose errors nothing averages."""
+    if use.is_table:
+        return all(size >= least for size, least in zip(use.matrices.type.shape, _LEAST_VOCABULARY, strict=True))
+    return use.op.name == "stablehlo.dot_general" and not use.is_tied
 
 
 def _can_be_rounded(matrix: ir.Value) -> bool:
