@@ -26,7 +26,7 @@ timeout = click.option(
     "--timeout", type=click.FloatRange(0, 1e9, min_open=True), help="Give up after this many seconds."
 )
 precision = click.option(
-    "--precision", type=click.Choice(PRECISIONS), help="Compute the products with weights in this type, on the CPU."
+    "--precision", type=click.Choice(PRECISIONS), help="Round the weights to this type, on the CPU."
 )
 strict_numerics = click.option(
     "--strict-numerics", is_flag=True, help="Run XLA's own kernels on the module as written, with no tuning."

@@ -133,7 +133,8 @@ def lifting(module: ir.Module, target: Target, lift: LiftWeights) -> Iterator[Pa
         yield from (recompose_erfc.RecomposeErfc(), expand_batch_norms.ExpandBatchNorms())
         yield from (drop_identities.DropIdentities(), generalize_products.GeneralizeProducts())
         yield widen_products.WidenProducts()
-    if tuning is not None and ir.walk(module, *_PRODUCTS):
+    has_narrow_tables = target.has_kernels or (tuning is not None and tuning.precision and not target.cuda)
+    if tuning is not None and ir.walk(module, *_PRODUCTS, *["stablehlo.gather"] * bool(has_narrow_tables)):
         from callmodule._compiler.passes.cpu import mark_kernels, store_lower_precision, store_panels
         from callmodule._compiler.passes.layouts import merge_products, store_weight_layouts
 

@@ -37,7 +37,8 @@ def prepare(module: ir.Module, export: Export, target: Target, lift: LiftWeights
     )
     if has_bounds:  # The tuning passes would drop a bound from the types that they make.
         target = Target(target.platform)
-    is_tuned = bool(target.tuning and not target.cuda and ir.walk(module, *_TUNABLE))
+    tunable = (*_TUNABLE, "stablehlo.gather") if target.tuning and target.tuning.precision else _TUNABLE
+    is_tuned = bool(target.tuning and not target.cuda and ir.walk(module, *tunable))
     target = target._replace(has_kernels=target.has_kernels and is_tuned)
     results = pipeline.run(pipeline.lifting(module, target, lift), module)
     outside_weights.put_back(module)

@@ -1,7 +1,8 @@
 // RUN: %opt %s --store-panels | filecheck %s
 
-// CHECK: {callmodule.stored = "panels"} {{.*}} : tensor<1x128x16xf32>
-// CHECK: %[[W:.*]] = stablehlo.optimization_barrier {callmodule.stored = "restored"}
+// CHECK: {callmodule.stored = "panels"} {{.*}} : tensor<1x128x16xbf16>
+// CHECK: %[[RESTORED:.*]]:2 = stablehlo.optimization_barrier {{.*}}callmodule.stored = "restored"
+// CHECK-NEXT: %[[W:.*]] = stablehlo.transpose %[[RESTORED]]#0
 // CHECK-NEXT: stablehlo.dot_general %arg0, %[[W]]
 func.func @main(%x: tensor<1x128xf32>) -> tensor<1x2xf32> {
   %a = stablehlo.constant dense<1.0> : tensor<128x1xf32>

@@ -238,5 +238,5 @@ def test_strict_numerics_has_its_own_executable(folder, monkeypatch):
 def test_a_precision_that_changes_nothing_is_reported(folder):
     (folder / "negate").write_bytes(NEGATE)
     assert "Warning: the precision int8 changes nothing" in cli("run", "negate", "[1]", "--precision", "int8").stderr
-    assert "bfloat16" in invoke("run", "negate", "[1]", "--precision", "int4", status=2)
+    assert "bfloat16" in invoke("run", "negate", "[1]", "--precision", "int2", status=2)
     assert "No such option" in invoke("specialize", "negate", "--precision", "int8", status=2)

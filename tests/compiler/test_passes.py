@@ -77,6 +77,7 @@ CASES = {
     "generalize-products": (*[[IMAGE.reshape(3, 1, 2), W]] * 2, [IMAGE.reshape(3, 1, 2) @ W]),
     "keep-tables": ([X], [X], [[np.cos(X)] * 3]),
     "recompose-erfc": ([X], [X], [scipy.special.erfc(X)]),
+    "widen-products": ([ROW], [ROW], [[[128, 256]]]),
     "use-kernels": (*[[WIDE[:2], WIDE, WIDE[:, 0]]] * 2, [np.tanh(WIDE[:2] @ WIDE.T + WIDE[:, 0])]),
 }
 

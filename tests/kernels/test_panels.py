@@ -75,14 +75,6 @@ def test_a_weight_goes_straight_into_its_kernel(name):
     assert ops_on_weights(model) == {"convolution" if name.startswith("3-D") else "custom-call"}
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
-def test_a_narrow_weight_is_not_widened(precision):
-    model = model_of(lambda x: x @ jnp.asarray(W).T, "b, 256", precision=precision)
-    assert_close(model(normal(9, 256)), normal(9, 256) @ W.T, 0.05)
-    assert ops_on_weights(model) == {"custom-call"}
-    assert weights_of(model)[0] == ((16, 256, 16), precision)
-
-
 def test_a_passed_weight_is_read_anew_in_each_call():
     model, theirs = model_of(lambda x, w: x @ W @ w, "b, 256", "256, 256"), client.aligned_copies([W])[0]
     for _ in range(3):

@@ -7,11 +7,13 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from callmodule._core.dtypes import Array
+from callmodule._core.dtypes import Array, DType
 from callmodule._core.weights import Weight
 from callmodule._formats.bundles.manifest import InPanels
 
-_WIDTH = 16
+_WIDTHS = (1, 16)
+"""Of a table's panels, and of a product's."""
+_FLOATS = ("bfloat16", "float16", "float32")
 _LEAST_BYTES = 64 << 10
 """A bundle with only smaller weights keeps an older version of the format."""
 
@@ -23,34 +25,43 @@ def matrices(panels: Array, count: int) -> Array:
     return wide[..., : count // (wide.shape[0] * wide.shape[1])]
 
 
-def restored(panels: Array, shape: Sequence[int], order: Sequence[int]) -> Array:
+def restored(panels: Array, shape: Sequence[int], dtype: DType, order: Sequence[int]) -> Array:
     transposed = matrices(panels, math.prod(shape)).reshape([shape[axis] for axis in order])
-    return np.ascontiguousarray(transposed.transpose(np.argsort(order)))
+    return np.ascontiguousarray(transposed.transpose(np.argsort(order)), dtype)
 
 
 def find(weights: Iterable[Weight], lifted: Sequence[Weight]) -> dict[str, InPanels]:
     """Those of `weights` whose every bit is in one of the lifted ones."""
     names, candidates = {each.name for each in lifted}, collections.defaultdict(list)
     for each in lifted:
-        if len(each.shape) >= 3 and each.shape[-1] == _WIDTH and each.dtype == np.float32 and each.nbytes:
-            candidates[each.read().flat[0].tobytes()].append(each)
+        if len(each.shape) >= 3 and each.shape[-1] in _WIDTHS and each.dtype.name in _FLOATS and each.nbytes:
+            candidates[_first(each.read())].append(each)
     found = {}
     for weight in weights:
-        is_matrix = 2 <= len(weight.shape) <= 4 and weight.dtype == np.float32
+        is_matrix = 2 <= len(weight.shape) <= 4 and weight.dtype.name in _FLOATS
         if is_matrix and weight.nbytes >= _LEAST_BYTES and weight.name not in names:
             array = weight.read()
-            for panels in candidates[array.flat[0].tobytes()]:
-                if (order := _order(array.view(np.uint32), panels.read().view(np.uint32))) is not None:
+            for panels in candidates[_first(array)]:
+                if (order := _order(_bits(array), _bits(np.asarray(panels.read(), array.dtype)))) is not None:
                     found[weight.name] = InPanels(panels.name, order)
                     break
     return found
 
 
+def _first(array: Array) -> bytes:
+    return np.float32(array.flat[0]).tobytes()
+
+
+def _bits(array: Array) -> Array:
+    return array.view(f"u{array.itemsize}")
+
+
 def _order(array: Array, panels: Array) -> tuple[int, ...] | None:
-    columns, rest = divmod(array.size * _WIDTH * panels.shape[-3], panels.size)
-    if rest or math.ceil(columns / _WIDTH) != panels.shape[-3]:
+    width = panels.shape[-1]
+    columns, rest = divmod(array.size * width * panels.shape[-3], panels.size)
+    if rest or math.ceil(columns / width) != panels.shape[-3]:
         return None
-    start = panels.flat[: min(columns, _WIDTH)]
+    start = panels.flat[: min(columns, width)]
     for order in itertools.permutations(range(array.ndim)):
         moved = array.transpose(order)
         if (moved.flat[: len(start)] == start).all() and (

@@ -62,8 +62,8 @@ class Bundle:
 
     def weight(self, name: str) -> Weight:
         if (place := self.manifest.in_panels.get(name)) is not None:
-            stored, shape = self.weight(place.panels), weights.type_of(name).shape
-            return Weight(name, lambda: panels.restored(stored.read(), shape, place.order), stored.check)
+            stored, own = self.weight(place.panels), weights.type_of(name)
+            return Weight(name, lambda: panels.restored(stored.read(), own.shape, own.dtype, place.order), stored.check)
         file, data = self.file, self._members[f"weights/{name}"]
 
         def read() -> Array:
