@@ -106,7 +106,7 @@ def _in_storage(weights: View) -> Operands | None:
     *_, columns, depth = weights.base.type.shape
     if weights.axes[1:] != views.dense(weights.base, [columns, depth]).axes[::-1]:
         return None
-    mark, parts = ir.defining(weights.base), []
+    mark, parts = ir.defining(weights.base), list[View]()
     number, group, count = ir.integers(mark, _FORM)
     layer = mark.operands[1 + count] if len(mark.operands) > 1 + count else None
     if any(piece.stride % (depth * columns) for piece in weights.axes[0]) or (layer is not None and layer.type.rank):

@@ -146,9 +146,10 @@ def _store_tables(module: ir.Module, choose: Choice) -> int:
             continue
         with ir.before(users[0]):
             form = choose(Use(users[0], table, users[0].operands[1]))
-        for op in users if form else ():
-            _look_up(op, form, width=1)
-        count += form is not None
+        if form is not None:
+            count += 1
+            for op in users:
+                _look_up(op, form, width=1)
     return count
 
 
@@ -169,7 +170,9 @@ def _is_lookup(op: ir.Op) -> bool:
 def _look_up(op: ir.Op, form: Form, width: int) -> None:
     """The op is left unused. Erasing it would make stale what `Fixed` remembers."""
     with ir.before(op):
-        op.result.replace_all_uses_with(ir.cast(panels.rows(form, *op.operands, width), op.result.type))
+        op.result.replace_all_uses_with(
+            ir.cast(panels.rows(form, op.operands[0], op.operands[1], width), op.result.type)
+        )
 
 
 def _keep_layout(weight: _Weight) -> None:

@@ -17,7 +17,7 @@ class WidenProducts(Pass):
     def run(self, module: ir.Module) -> None:
         fixed, wide = Fixed(), dict[ir.Value, ir.Value]()
         products = filter(_is_narrow, ir.walk(module, *(f"stablehlo.{name}" for name in ir.PRODUCTS)))
-        found = [(op, [fixed.is_weight(_source(each)) for each in op.operands[:2]]) for op in products]
+        found = [(op, [fixed.is_weight(_source(each)) for each in list(op.operands)[:2]]) for op in products]
         for op, are_weights in found:
             if sum(are_weights) == 1:
                 with ir.before(op):
@@ -25,7 +25,7 @@ class WidenProducts(Pass):
                         _widened(value, wide) if is_weight else ops.convert(value, FLOAT32)
                         for value, is_weight in zip(op.operands, are_weights, strict=False)
                     ]
-                    _replace(op, [*operands, *op.operands[2:]])
+                    _replace(op, [*operands, *list(op.operands)[2:]])
         if not wide:
             ir.decline(ir.main(module), "no product has a narrow weight")
             return
@@ -38,7 +38,7 @@ class WidenProducts(Pass):
 
 
 def _is_narrow(op: ir.Op) -> bool:
-    left, right, result = (str(value.type.element_type) for value in (*op.operands[:2], op.result))
+    left, right, result = (str(value.type.element_type) for value in (*list(op.operands)[:2], op.result))
     is_plain = "algorithm" not in op.attributes and can_take_weights(op)
     return is_plain and left == right and left in ("bf16", "f16") and result in (left, "f32")
 
@@ -66,5 +66,5 @@ def _widened(value: ir.Value, wide: dict[ir.Value, ir.Value]) -> ir.Value:
         ir.defining(wide[value]).move_after(ir.defining(value))
     value = wide[value]
     for op in reversed(steps):
-        value = _in_float32(op, [value, *op.operands[1:]])
+        value = _in_float32(op, [value, *list(op.operands)[1:]])
     return value
