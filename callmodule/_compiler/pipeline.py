@@ -127,14 +127,16 @@ def lifting(module: ir.Module, target: Target, lift: LiftWeights) -> Iterator[Pa
             expand_batch_norms,
             generalize_products,
             recompose_erfc,
-            widen_products,
         )
 
         yield from (recompose_erfc.RecomposeErfc(), expand_batch_norms.ExpandBatchNorms())
         yield from (drop_identities.DropIdentities(), generalize_products.GeneralizeProducts())
-        yield widen_products.WidenProducts()
-    has_narrow_tables = target.has_kernels or (tuning is not None and tuning.precision and not target.cuda)
-    if tuning is not None and ir.walk(module, *_PRODUCTS, *["stablehlo.gather"] * bool(has_narrow_tables)):
+    is_rounded = tuning is not None and bool(tuning.precision) and not target.cuda
+    if may_be_narrow := target.has_kernels or is_rounded:
+        from callmodule._compiler.passes.cpu import widen_products
+
+        yield widen_products.WidenProducts(tables=is_rounded)
+    if tuning is not None and ir.walk(module, *_PRODUCTS, *["stablehlo.gather"] * may_be_narrow):
         from callmodule._compiler.passes.cpu import mark_kernels, store_lower_precision, store_panels
         from callmodule._compiler.passes.layouts import merge_products, store_weight_layouts
 
@@ -144,7 +146,7 @@ def lifting(module: ir.Module, target: Target, lift: LiftWeights) -> Iterator[Pa
             yield merge_products.MergeProducts(halves=True)
         elif not target.cuda and (tuning.precision or not tuning.strict_numerics):
             yield mark_kernels.MarkKernels()
-        if not target.cuda and tuning.precision:
+        if is_rounded and tuning.precision:
             yield store_lower_precision.StoreLowerPrecision(tuning.precision)
             if not target.has_kernels:  # The rounded weights are then computed once, as float32.
                 yield Unmark()

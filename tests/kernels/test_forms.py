@@ -10,6 +10,7 @@ import callmodule
 
 W = normal(96, 80) / 9
 CODES = np.random.default_rng(0).integers(-128, 128, (96, 80), np.int8)
+QUANTIZED = [("5x96", "i8:f32, 0.5:-7"), ("96x80", "i8:f32, 0.25"), ("5x80", "i32:f32, 0.125")]
 PRECISIONS = {"bfloat16": 16, "int8": 8.5, "int4": 4.5}
 
 
@@ -183,3 +184,37 @@ def test_a_bundle_holds_only_the_narrow_weights(tmp_path, dtype, given):
     assert_close(
         np.float32(anew(ids)), np.float32(table)[ids] @ np.float32(weight), 1e-4 if given == "float32" else 0.01
     )
+
+
+@pytest.mark.filterwarnings("ignore:the precision int4 only rounds")
+@pytest.mark.parametrize("is_strict", [False, True])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_precision_applies_to_a_module_in_16_bits(dtype, is_strict):
+    def function(ids, x):
+        return jnp.asarray(table)[ids], x @ weight
+
+    table, weight, inputs = W.T.astype(dtype), W.astype(dtype), (np.int32([5, 0]), np.eye(96, dtype=dtype))
+    model = model_of(function, ("2", "int32"), ("96, 96", dtype), precision="int4", strict_numerics=is_strict)
+    rows, restored = map(np.float32, model(*inputs))
+    assert 0 < abs(rows - table[[5, 0]]).max() < 0.004 < abs(restored - weight).max() < 0.07
+
+
+@pytest.mark.parametrize("width", [1, 4, 31])
+def test_a_narrow_table_is_not_rounded(width):
+    table, ids = np.round(normal(300, width) * 999), np.int32([7, 299])
+    with pytest.warns(UserWarning, match="changes nothing"):
+        model = model_of(lambda ids: jnp.asarray(table)[ids], ("2", "int32"), precision="int8")
+    np.testing.assert_array_equal(model(ids), table[ids])
+
+
+def test_a_quantized_product_with_a_zero_point():
+    x, weight, sums = (f"tensor<{shape}x!quant.uniform<{how}>>" for shape, how in QUANTIZED)
+    model = callmodule.load(
+        f"""func.func @main(%x: {x}) -> {sums} {{
+      %w = "stablehlo.constant"() {{value = dense<{CODES.tolist()}> : tensor<96x80xi8>}} : () -> {weight}
+      %0 = stablehlo.dot_general %x, %w, contracting_dims = [1] x [0] : ({x}, {weight}) -> {sums}
+      return %0 : {sums}
+    }}""".encode()
+    )
+    np.testing.assert_array_equal(model(CODES.T[:5]), (np.int32(CODES.T[:5]) + 7) @ CODES, strict=True)
+    assert kernels_of(model) == ["product"]

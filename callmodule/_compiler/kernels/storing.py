@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 from callmodule import _ir as ir
 from callmodule._compiler.analysis.fixed import Fixed, can_take_weights, is_float32, is_of_bytes
 from callmodule._compiler.kernels import loops, panels, products, views, windows
-from callmodule._compiler.kernels.forms import Form
+from callmodule._compiler.kernels.forms import BLOCK, Form
 from callmodule._compiler.kernels.products import Side
 from callmodule._compiler.kernels.views import Piece, View
 from callmodule._compiler.passes.layouts import stored
@@ -117,10 +117,11 @@ def _weight_of(op: ir.Op, fixed: Fixed) -> _Weight | None:
 
 
 def _store_products(base: ir.Value, weights: list[_Weight], choose: Choice, copies_shared: bool) -> int:
-    own, count = {each.op for each in weights}, 0
-    others = [op for op in _final_users(base) if op not in own]
+    own, count, fixed = {each.op for each in weights}, 0, Fixed()
+    # An op whose result is fixed runs once, and does not keep the weight.
+    others = [op for op in _final_users(base) if op not in own and not (op.results and op.results[0] in fixed)]
     is_by_rows = all(each.view == views.whole(base).grouped([], [0], [-1]) for each in weights)
-    is_tied = bool(others) and is_by_rows and all(_is_lookup(op) and op.operands[0] == base for op in others)
+    is_tied = bool(others) and is_by_rows and all(is_lookup(op) and op.operands[0] == base for op in others)
     is_shared = len({views.stride_of(each.view.axes[2][-1:]) for each in weights}) > 1 or (others and not is_tied)
     for weight in weights:
         with ir.before(weight.op):
@@ -139,13 +140,13 @@ def _store_products(base: ir.Value, weights: list[_Weight], choose: Choice, copi
 
 def _store_tables(module: ir.Module, choose: Choice) -> int:
     fixed, count = Fixed(), 0
-    lookups = [op for op in ir.walk(module, "stablehlo.gather") if _is_lookup(op) and op.operands[1] not in fixed]
+    lookups = [op for op in ir.walk(module, "stablehlo.gather") if is_lookup(op) and op.operands[1] not in fixed]
     for table in filter(fixed.is_weight, dict.fromkeys(op.operands[0] for op in lookups)):
         users = ir.users(table)
-        if str(table.type.element_type) != "f32" or not all(map(_is_lookup, users)):
+        if str(table.type.element_type) != "f32" or not all(map(is_lookup, users)):
             continue
         with ir.before(users[0]):
-            form = choose(Use(users[0], table, users[0].operands[1]))
+            form = choose(Use(users[0], table, users[0].operands[1], table.type.shape[1] >= BLOCK))
         if form is not None:
             count += 1
             for op in users:
@@ -158,7 +159,7 @@ def _final_users(value: ir.Value) -> list[ir.Op]:
     return [op for each in moved for op in ir.users(each) if not op.results or op.results[0] not in moved]
 
 
-def _is_lookup(op: ir.Op) -> bool:
+def is_lookup(op: ir.Op) -> bool:
     """Whether it takes whole rows of a matrix, as an embedding does."""
     if op.name != "stablehlo.gather" or not can_take_weights(op):
         return False

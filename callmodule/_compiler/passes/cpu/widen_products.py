@@ -1,9 +1,11 @@
 from callmodule import _ir as ir
 from callmodule._compiler.analysis.fixed import FLOAT32, Fixed, can_take_weights
+from callmodule._compiler.kernels.storing import is_lookup
 from callmodule._compiler.passes import Pass
 from callmodule._ir import array_ops as ops
 from callmodule._ir import parsing
 
+_NARROW = ("bf16", "f16")
 _TAKING_FROM_WEIGHTS = ("dynamic_slice", "reshape", "reverse", "slice", "transpose")
 
 
@@ -11,8 +13,10 @@ class WidenProducts(Pass):
     """Writes a product or a convolution that has a bfloat16 or float16 weight as one in float32, and rounds its result.
 
     That is how XLA computes it too. The weight is widened where it is defined, for every op that takes a part of it, so
-    that `store-panels` stores it once, and narrow again.
+    that `store-panels` stores it once, and narrow again. With `tables`, so is an embedding that no product shares.
     """
+
+    tables: bool = False
 
     def run(self, module: ir.Module) -> None:
         fixed, wide = Fixed(), dict[ir.Value, ir.Value]()
@@ -26,6 +30,10 @@ class WidenProducts(Pass):
                         for value, is_weight in zip(op.operands, are_weights, strict=False)
                     ]
                     _replace(op, [*operands, *list(op.operands)[2:]])
+        for op in filter(is_lookup, ir.walk(module, "stablehlo.gather") if self.tables else ()):
+            if str(op.result.type.element_type) in _NARROW and fixed.is_weight(op.operands[0]):
+                with ir.before(op):
+                    _replace(op, [_widened(op.operands[0], wide), op.operands[1]])
         if not wide:
             ir.decline(ir.main(module), "no product has a narrow weight")
             return
@@ -40,7 +48,7 @@ class WidenProducts(Pass):
 def _is_narrow(op: ir.Op) -> bool:
     left, right, result = (str(value.type.element_type) for value in (*list(op.operands)[:2], op.result))
     is_plain = "algorithm" not in op.attributes and can_take_weights(op)
-    return is_plain and left == right and left in ("bf16", "f16") and result in (left, "f32")
+    return is_plain and left == right and left in _NARROW and result in (left, "f32")
 
 
 def _source(value: ir.Value) -> ir.Value:
