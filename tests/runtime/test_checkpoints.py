@@ -252,7 +252,7 @@ def test_equal_weights_are_held_once(cache_dir, data, file):
     first = callmodule.load(data, weights=file, cache_dir=cache_dir)
     second = callmodule.load(other, cache_dir=cache_dir).bind({"arg1": jax.tree.map(callmodule.to_device, PARAMS)})
     assert_close(second(IDS), -first(IDS))
-    assert len(addresses(first)) == 6
+    assert len(addresses(first)) == 5
     assert addresses(first) == addresses(second)
 
 
