@@ -20,6 +20,7 @@ from callmodule._core.signature import Spec
 from callmodule._core.weights import Weight
 from callmodule._ir import evaluating, parsing
 from callmodule._runtime import kernels
+from callmodule._runtime.background import Background
 from callmodule._runtime.executable import Compiled, Executable
 from callmodule._xla import backends, client
 from callmodule._xla.client import Devices
@@ -48,10 +49,15 @@ def compute_weights(
     constants = list(lifted.constants)
     lifted.constants.clear()
     derived: list[Weight] = []
+    # Hashing and writing an embedding can take as long as all the recipes.
+    plain = Background(
+        lambda: {at: keep(constants[at]) for at in lifted.arguments if at < len(constants)}, now=not lifted.recipes
+    )
     for recipe in lifted.recipes:
         with parsing.opened(recipe.module) as module:
             derived += map(keep, _follow(module, [np.asarray(constants[at]) for at in recipe.inputs], devices, tuning))
-    return [keep(constants[at]) if at < len(constants) else derived[at - len(constants)] for at in lifted.arguments]
+    kept = plain.result() | dict(enumerate(derived, len(constants)))
+    return [kept[at] for at in lifted.arguments]
 
 
 def _follow(recipe: ir.Module, inputs: list[Array], devices: Devices, tuning: Tuning) -> Sequence[Array]:

@@ -50,7 +50,9 @@ def test_what_depends_on_weights_alone_leaves_the_call(name):
     for rows in (1, 50):
         assert_close(model(normal(rows, 64)), FUNCTIONS[name](normal(rows, 64)))
     # For one row these loops stay with XLA, which has no use for panels.
-    assert weights_of(model) == [((64, 64) if name in ("inverse", "fori_loop", "nested scans") else (4, 64, 16), "float32")]
+    assert weights_of(model) == [
+        ((64, 64) if name in ("inverse", "fori_loop", "nested scans") else (4, 64, 16), "float32")
+    ]
     assert (kernels_of(model), ops_in_each_call(model).count("dot_general")) == (["product"], 1)
     assert "transpose" not in optimized(model)
     assert len(model._runner.engine.prepared.module) < W.nbytes / 4

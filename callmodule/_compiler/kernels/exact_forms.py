@@ -12,7 +12,7 @@ from callmodule._ir import evaluating
 _LEAST_GROUP = 16
 """For fewer terms, the scales would take as much room as the codes save."""
 _SAMPLE = 64
-"""Most weights are ruled out by their first few elements."""
+"""Most weights are ruled out by so many of their elements."""
 
 
 def smallest(matrices: ir.Value) -> Form:
@@ -27,11 +27,15 @@ def _bits(array: Array) -> Array:
 
 
 def _survives(array: Array, element_type: str) -> bool:
+    """Whether each float32 comes back from that type with all its bits."""
+
+    def holds(part: Array) -> bool:
+        if element_type == "bf16":
+            return not np.bitwise_or.reduce(_bits(part), axis=None) & 0xFFFF
+        return np.array_equal(_bits(part.astype(dtypes.from_mlir(element_type)).astype(np.float32)), _bits(part))
+
     with np.errstate(all="ignore"):
-        return all(
-            np.array_equal(_bits(each.astype(dtypes.from_mlir(element_type)).astype(np.float32)), _bits(each))
-            for each in (array.flat[:_SAMPLE], array)
-        )
+        return holds(array.flat[:: array.size // _SAMPLE + 1]) and holds(array)
 
 
 def _fits(value: ir.Value, element_type: str) -> bool:
