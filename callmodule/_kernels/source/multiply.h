@@ -45,6 +45,9 @@ struct Prefetch {
   Index pitch = 0, step = 0;
 };
 
+// So few rows only wait for memory, which comes fastest if they ask for it just so many bytes ahead.
+constexpr Index kStreamRows = 2, kStreamAhead = 1152;
+
 // Some rows times some columns, over one block of the depth.
 struct Strip {
   const Segment *segments, *end;

@@ -94,19 +94,23 @@ class NarrowProduct {
     }
   }
 
-  // If it `fetches`, it asks for the weights of the next strip.
+  // If it `fetches`, it asks for the weights of the next strip, or for its own further on.
   template <int R, int W>
   OUTLINED void sum(const Block* rows, const BlockWeights& first, bool fetches, Tile& sums) const {
     BlockWeights weights = first;
     constexpr int kPanels = W * kLanes / kPanel;
+    constexpr bool kIsStream =
+        R <= kStreamRows && Block::kWeightBytes >= kBlock * kPanel;  // 4 bits take longer to use.
     EACH_VECTOR store(sums.values[r] + v * kLanes, Vector(0));
     ROLLED for (const Block* end = rows + blocks_ * kRows; rows != end; rows += kRows) {
-      if (fetches) UNROLLED for (int panel = kPanels; panel < 2 * kPanels; panel++) {
-          UNROLLED for (int at = 0; at < Block::kWeightBytes; at += 64) {
-            __builtin_prefetch(weights.data + panel * weights.pitch + at, 0, 2);
-          }
-          if (weights.scales) __builtin_prefetch(weights.scales + panel * weights.scales_pitch, 0, 2);
+      UNROLLED for (int panel = 0; panel < kPanels; panel++) {
+        if (!fetches) break;
+        const char* own = weights.data + panel * weights.pitch;
+        UNROLLED for (int at = 0; at < Block::kWeightBytes; at += 64) {
+          __builtin_prefetch(own + (kIsStream ? kStreamAhead : kPanels * weights.pitch) + at, 0, kIsStream ? 3 : 2);
         }
+        if (weights.scales) __builtin_prefetch(weights.scales + (kPanels + panel) * weights.scales_pitch, 0, 2);
+      }
       Block::template add_to<R, W>(sums, rows, weights);
       weights.data += Block::kWeightBytes;
       if (weights.scales) weights.scales += kPanel;

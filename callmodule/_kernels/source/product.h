@@ -102,6 +102,7 @@ class Product {
       const Task& owner = is_last ? after : task;
       const char* next = weights_.address(space_, owner.batch, is_last ? 0 : start + depth, owner.column);
       Index step = next == from || !weights_.has_panels() ? 0 : divide_up(kPanel * bytes, task.tiles);
+      if (space_.rows <= kStreamRows && step) next = from + kStreamAhead;
       Strip strip{.segments = state.segments,
                   .panels = panels,
                   .columns = task.columns,
