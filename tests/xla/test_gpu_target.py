@@ -28,7 +28,7 @@ pytestmark = [pytest.mark.cuda_plugin, pytest.mark.skipif(not H100.exists(), rea
 def compiled(data, target=H100, most=None):
     """For the largest of the shapes."""
     runner, requests = ahead.plan(loading.for_gpu_target(data, target, {}, None, None), {}, most or {})
-    return requests[-1], runner.engine._compiled(requests[-1], pack=False, limit=Limit())
+    return requests[-1], runner.engine._compiled(requests[-1], Limit())
 
 
 def compile_command(data, folder, *flags, **options):
