@@ -131,11 +131,11 @@ def lifting(module: ir.Module, target: Target, lift: LiftWeights) -> Iterator[Pa
 
         yield from (recompose_erfc.RecomposeErfc(), expand_batch_norms.ExpandBatchNorms())
         yield from (drop_identities.DropIdentities(), generalize_products.GeneralizeProducts())
-    is_rounded = tuning is not None and bool(tuning.precision) and not target.cuda
-    if may_be_narrow := target.has_kernels or is_rounded:
+    precision = tuning.precision if tuning is not None and not target.cuda else None
+    if may_be_narrow := target.has_kernels or bool(precision):
         from callmodule._compiler.passes.cpu import widen_products
 
-        yield widen_products.WidenProducts(tables=is_rounded)
+        yield widen_products.WidenProducts(tables=bool(precision))
     if tuning is not None and ir.walk(module, *_PRODUCTS, *["stablehlo.gather"] * may_be_narrow):
         from callmodule._compiler.passes.cpu import mark_kernels, store_lower_precision, store_panels
         from callmodule._compiler.passes.layouts import merge_products, store_weight_layouts
@@ -144,10 +144,10 @@ def lifting(module: ir.Module, target: Target, lift: LiftWeights) -> Iterator[Pa
             yield store_weight_layouts.StoreWeightLayouts(target.cuda)
         if target.cuda and not tuning.strict_numerics:
             yield merge_products.MergeProducts(halves=True)
-        elif not target.cuda and (tuning.precision or not tuning.strict_numerics):
+        elif precision or not tuning.strict_numerics:
             yield mark_kernels.MarkKernels()
-        if is_rounded and tuning.precision:
-            yield store_lower_precision.StoreLowerPrecision(tuning.precision)
+        if precision:
+            yield store_lower_precision.StoreLowerPrecision(precision)
             if not target.has_kernels:  # The rounded weights are then computed once, as float32.
                 yield Unmark()
         yield store_panels.StorePanels() if target.has_kernels else Native("cse")

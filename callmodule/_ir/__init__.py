@@ -91,6 +91,7 @@ from callmodule._ir.operations import (
     callee,
     callees,
     captured,
+    chain_to,
     custom_calls,
     defining,
     dissolve,

@@ -226,6 +226,15 @@ def producer_named(value: Value, *names: str) -> Op | None:
     return op if op is not None and op.name.removeprefix("stablehlo.") in names else None
 
 
+def chain_to(value: Value, *names: str) -> tuple[Value, list[Op]]:
+    """What `looking_through` gives, and the ops that make `value` from it, in order."""
+    steps = []
+    while (op := producer_named(value, *names)) is not None:
+        steps.append(op)
+        value = op.operands[0]
+    return value, steps[::-1]
+
+
 def looking_through(value: Value, *names: str) -> Value:
     """The first operand from which a chain of these StableHLO ops makes `value`."""
     while (op := producer_named(value, *names)) is not None:

@@ -172,7 +172,7 @@ def test_rows_are_independent_in_a_lower_precision(precision, width):
     matrix[:, 2] = 0
     model = model_of(lambda x: x @ matrix, f"b, {width}", precision=precision)
     result = model(x)
-    assert 1e-4 < np.abs(result - x @ matrix).max() < 0.09
+    assert 1e-4 < np.abs(result - x @ matrix).max() < (0.07 if (precision, width) == ("int8", 33) else 0.06)
     assert PRECISIONS[precision] in optimized(model)
     x[0], x[1], x[2, 0], x[3, -1], x[4, 17], x[5, 3] = 0, x[1] * 2**60, np.nan, np.nan, np.nan, np.inf
     changed = model(x)

@@ -70,8 +70,5 @@ def is_float32(op: ir.Op) -> bool:
 
 def is_of_bytes(op: ir.Op) -> bool:
     """Whether a product or a convolution takes int8, and gives its sums in int32."""
-    return [str(value.type.element_type) for value in (op.operands[0], op.operands[1], op.result)] == [
-        "i8",
-        "i8",
-        "i32",
-    ]
+    types = [str(value.type.element_type) for value in (op.operands[0], op.operands[1], op.result)]
+    return types == ["i8", "i8", "i32"]

@@ -51,10 +51,11 @@ def _fits(value: ir.Value, element_type: str) -> bool:
 
 
 def _scaled(matrices: ir.Value, product: ir.Op) -> Scaled | None:
+    seen: dict[ir.Value, Array | None] = {}
     for position, operand in enumerate(product.operands):
-        if (steps := evaluating.array_of(operand, {})) is None or not _survives(steps, "i16"):
+        if (steps := evaluating.array_of(operand, seen)) is None or not _survives(steps, "i16"):
             continue
-        steps, scales = (evaluating.array_of(forms.factor(matrices, at), {}) for at in (position, 1 - position))
+        steps, scales = (evaluating.array_of(forms.factor(matrices, at), seen) for at in (position, 1 - position))
         if steps is None or scales is None or abs(steps).max() > 255:
             continue
         depth = steps.shape[-1]

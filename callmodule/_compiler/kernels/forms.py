@@ -131,12 +131,9 @@ def run_of(part: ir.Value) -> int:
 
 def factor(matrices: ir.Value, position: int) -> ir.Value:
     """An operand of the product that `matrices` are rearranged from, rearranged in the same way."""
-    steps = []
-    while (op := ir.producer_named(matrices, *REARRANGING)) is not None:
-        steps.append(op)
-        matrices = op.operands[0]
-    value = ir.defining(matrices).operands[position]
-    for op in reversed(steps):
+    product, steps = ir.chain_to(matrices, *REARRANGING)
+    value = ir.defining(product).operands[position]
+    for op in steps:
         value = ir.rebuild(op, [value], op.results.types).result
     return value
 

@@ -98,8 +98,8 @@ def _store_kernel(op: ir.Op, choose: Choice) -> bool:
 
 def _weight_of(op: ir.Op, fixed: Fixed) -> _Weight | None:
     for position in (1, 0):
-        if (matrix := stored.find(op.operands[position], "matrix")) is not None:
-            op.operands[position] = ops.reshape(matrix[0], op.operands[position].type.shape)
+        if stored.is_marked(matrix := ir.looking_through(op.operands[position], "reshape"), "matrix"):
+            op.operands[position] = ops.reshape(ir.defining(matrix).operands[0], op.operands[position].type.shape)
         other, side = products.sides(op, leading=1 - position)
         if other.value in fixed or panels.are_behind(other.value) or not ir.element_count(side.value.type):
             continue

@@ -134,8 +134,13 @@ def convolution(op: ir.Op) -> Call:
     return _planned(op, "depthwise" if is_depthwise(op) else "convolution", sums, operands, attributes)
 
 
+def _is_largest(op: ir.Op) -> int | None:
+    """As the kernel's attribute. None if the op takes neither plain sums nor maxima."""
+    return _POOLINGS.get((ir.reducer_name(op), str(formulas.number_in(op.operands[1]))))
+
+
 def pooling(op: ir.Op) -> Call:
-    is_largest = _POOLINGS.get((ir.reducer_name(op), str(formulas.number_in(op.operands[1]))))
+    is_largest = _is_largest(op)
     window, sizes, shape = ir.window(op), ir.integers(op, "window_dimensions"), op.result.type.shape
     if is_largest is None or set(window.input_dilations) != {1}:
         raise Unfit("it is no plain sum or maximum")
@@ -154,7 +159,7 @@ def pooling(op: ir.Op) -> Call:
 def global_pooling(op: ir.Op) -> Call:
     """A reduction, as one window over each image."""
     operand, reduced = op.operands[0], sorted(ir.integers(op, "dimensions"))
-    is_largest = _POOLINGS.get((ir.reducer_name(op), str(formulas.number_in(op.operands[1]))))
+    is_largest = _is_largest(op)
     if is_largest is None or not 1 <= len(reduced) <= 2 or reduced[-1] - reduced[0] > 1:
         raise Unfit("it is no plain sum or maximum along one or two neighbouring axes")
     shape, first = operand.type.shape, reduced[0]

@@ -28,7 +28,7 @@ static const Cpu kCpu = []() -> Cpu {
   __get_cpuid_count(7, 0, first, first + 1, first + 2, first + 3);
   if (first[0]) __get_cpuid_count(7, 1, second, second + 1, second + 2, second + 3);
   if (kLanes == 8) return {bool(second[0] & bit_AVXVNNI), false, maker[1] == signature_AMD_ebx};
-  // The CPUs with AMX take no less time for a pair of bfloat16 than for two floats.
+  // On CPUs with AMX, a pair of bfloat16 is expected to take no less time than two floats.
   return {bool(first[2] & bit_AVX512VNNI), second[0] & bit_AVX512BF16 && !(first[3] & bit_AMXBF16)};
 #elif defined(__linux__)
   return {bool(getauxval(AT_HWCAP) >> 20 & 1), bool(getauxval(AT_HWCAP2) >> 14 & 1)};  // ASIMDDP and BF16.

@@ -1,12 +1,13 @@
 from callmodule import _ir as ir
 from callmodule._compiler.analysis.fixed import FLOAT32, Fixed, can_take_weights
+from callmodule._compiler.kernels.forms import REARRANGING
 from callmodule._compiler.kernels.storing import is_lookup
 from callmodule._compiler.passes import Pass
 from callmodule._ir import array_ops as ops
 from callmodule._ir import parsing
 
 _NARROW = ("bf16", "f16")
-_TAKING_FROM_WEIGHTS = ("dynamic_slice", "reshape", "reverse", "slice", "transpose")
+_TAKING_FROM_WEIGHTS = (*REARRANGING, "dynamic_slice")
 
 
 class WidenProducts(Pass):
@@ -65,14 +66,11 @@ def _replace(op: ir.Op, operands: list[ir.Value]) -> None:
 
 def _widened(value: ir.Value, wide: dict[ir.Value, ir.Value]) -> ir.Value:
     """`wide` has the weights that are widened so far."""
-    steps = []
-    while (op := ir.producer_named(value, *_TAKING_FROM_WEIGHTS)) is not None:
-        steps.append(op)
-        value = op.operands[0]
+    value, steps = ir.chain_to(value, *_TAKING_FROM_WEIGHTS)
     if value not in wide:
         wide[value] = ops.convert(value, FLOAT32)
         ir.defining(wide[value]).move_after(ir.defining(value))
     value = wide[value]
-    for op in reversed(steps):
+    for op in steps:
         value = _in_float32(op, [value, *list(op.operands)[1:]])
     return value

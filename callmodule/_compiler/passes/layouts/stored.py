@@ -4,7 +4,6 @@ A pass puts the stored form behind a marked barrier, which lifting does not look
 it. So the module stays valid and keeps its meaning. A later pass finds the mark and uses the stored form directly.
 """
 
-from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from callmodule import _ir as ir
@@ -12,8 +11,6 @@ from callmodule._compiler.passes import Pass
 
 Form: TypeAlias = Literal["matrix", "finite", "not-finite", "panels", "restored"]
 _MARK = "callmodule.stored"
-_RESTORING = ("reshape", "transpose")
-"""The ops that compute an original from its stored form."""
 
 
 def mark(form: Form, *values: ir.Value) -> list[ir.Value]:
@@ -23,17 +20,6 @@ def mark(form: Form, *values: ir.Value) -> list[ir.Value]:
 
 def is_mark(op: ir.Op) -> bool:
     return _MARK in op.attributes
-
-
-def find(value: ir.Value, *forms: Form) -> Sequence[ir.Value] | None:
-    """The stored values that `value` is restored from, if they have one of these forms."""
-    for _ in range(4):
-        if (op := ir.producer_named(value, "optimization_barrier")) is not None:
-            return list(op.operands) if ir.text(op, _MARK) in forms else None
-        if (op := ir.producer_named(value, *_RESTORING)) is None:
-            return None
-        value = op.operands[0]
-    return None
 
 
 def is_marked(value: ir.Value, form: Form) -> bool:
