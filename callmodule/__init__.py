@@ -9,6 +9,7 @@ from callmodule.errors import CallModuleError
 if TYPE_CHECKING:
     from callmodule._api.compare import compare
     from callmodule._api.exporting import from_torch
+    from callmodule._api.generator import Generator
     from callmodule._api.loading import load, register_kernel, to_device
     from callmodule._api.locating import locate
     from callmodule._api.model import Model
@@ -21,6 +22,7 @@ __all__ = [
     "CallModuleError",
     "Cluster",
     "DeviceArray",
+    "Generator",
     "Model",
     "Program",
     "__version__",
@@ -37,6 +39,7 @@ __all__ = [
 _HOMES = {
     "Cluster": "_core.program",
     "DeviceArray": "_runtime.arrays",
+    "Generator": "_api.generator",
     "Model": "_api.model",
     "Program": "_api.program",
     "call_module": "_api.xla_call_module",

@@ -16,6 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 EXTRAS = {"callmodule": "", "ruff": "[lint]", "clang-format": "[lint]", "mypy": "[lint,test]", "lint-imports": "[lint]"}
+EXTRAS |= {"callmodule serve": "[serve,text]", "callmodule generate": "[text]"}
 
 
 def main(command, *arguments):
@@ -23,7 +24,7 @@ def main(command, *arguments):
         sys.exit("callmodule needs Python 3.11 or later")
     folder = ROOT / f".venv{sys.version_info.major}.{sys.version_info.minor}"
     programs = folder / ("Scripts" if os.name == "nt" else "bin")
-    extras = "[serve]" if (command, *arguments[:1]) == ("callmodule", "serve") else EXTRAS.get(command, "[test]")
+    extras = EXTRAS.get(" ".join([command, *arguments[:1]]), EXTRAS.get(command, "[test]"))
     stamp = folder / f"installed{extras}-{zlib.crc32((ROOT / 'pyproject.toml').read_bytes()):x}"
     kernels = runpy.run_path(str(ROOT / "callmodule/_kernels/build.py"))
     libraries = [kernels["BUILT"] / kernels["file_name"](name) for name in kernels["sets_of_this_machine"]()]

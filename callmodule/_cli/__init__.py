@@ -14,6 +14,7 @@ from callmodule.errors import CallModuleError
 
 COMMANDS = (
     "run",
+    "generate",
     "profile",
     "inspect",
     "export",

@@ -28,6 +28,11 @@ timeout = click.option(
 precision = click.option(
     "--precision", type=click.Choice(PRECISIONS), help="Round the weights to this type, on the CPU."
 )
+context = click.option(
+    "--context",
+    type=click.IntRange(2),
+    help="Tokens in a prompt and its answer. [default: the model's limit, or at most 4096]",
+)
 strict_numerics = click.option(
     "--strict-numerics", is_flag=True, help="Run XLA's own kernels on the module as written, with no tuning."
 )

@@ -211,6 +211,10 @@ def refining(module: ir.Module, request: Request) -> Iterator[Pass]:
 
 def specializing(module: ir.Module, request: Request, specs: Sequence[Spec] = ()) -> Iterator[Pass]:
     """To a module that any compiler takes. Only a masked request needs the `specs` of its `Masking`."""
+    if request.skipped:
+        from callmodule._compiler.passes.skip_results import SkipResults
+
+        yield SkipResults(request.skipped)
     if request.donated:
         positions = ir.input_positions(ir.main(module))
         yield ResetBoundary(tuple(index for index, at in enumerate(positions) if at in request.donated))
@@ -225,8 +229,10 @@ def specializing(module: ir.Module, request: Request, specs: Sequence[Spec] = ()
     if request.stacked:
         from callmodule._compiler.passes.map_rows import MapRows
 
-        roles = enumerate(ir.parameters(ir.main(module)))
-        yield MapRows(request.stacked, tuple(index for index, each in roles if each.role != "weight"))
+        roles, positions = enumerate(ir.parameters(ir.main(module))), ir.input_positions(ir.main(module))
+        mapped = tuple(index for index, each in roles if each.role != "weight")
+        apart = tuple(positions.index(at) for at, _ in request.state if at in positions)
+        yield MapRows(request.stacked, mapped, apart, tuple(result for _, result in request.state))
 
 
 def tuning_for_cpu(module: ir.Module, tuning: Tuning, has_kernels: bool) -> Iterator[Pass]:

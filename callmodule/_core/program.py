@@ -123,9 +123,11 @@ class Tuning(NamedTuple):
 class Parameter(NamedTuple):
     """The role of one of main's arguments."""
 
-    role: Literal["input", "weight", "sizes"]
+    role: Literal["input", "weight", "sizes", "row"]
     position: int
-    """Among the signature's flat inputs, or among the lifted weights. The true sizes follow the last flat input."""
+    """Among the signature's flat inputs, or among the lifted weights. The true sizes follow the last flat input.
+
+    A stack has one `row` for each of its calls in place of an input that is state."""
 
 
 class Prepared(NamedTuple):
@@ -173,6 +175,10 @@ class Request(NamedTuple):
     """The variables that may have any value up to the one in `shapes`. A call gives their true sizes in this order."""
     stacked: int = 0
     """If not 0, the executable runs so many calls at once. Each argument and result has a leading axis for them."""
+    state: tuple[tuple[int, int], ...] = ()
+    """Each input that is state, with the result that is its next value. A stack has an array of it for each call."""
+    skipped: tuple[int, ...] = ()
+    """The results that are not computed."""
 
 
 class Interface(NamedTuple):

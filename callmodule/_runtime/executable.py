@@ -59,6 +59,8 @@ class Executable:
             for parameter, placement, type_ in placed
             if parameter.role != "weight"
         ]
+        self._apart = list(dict.fromkeys(each.position for each in parameters if each.role == "row"))
+        self._whole = [entry for entry in self._inputs if entry.position not in self._apart]
         self.inputs = {each.position: type_ for each, _, type_ in placed if each.role == "input"}
         """The type of each flat input that it takes, with the room for any padding."""
         self._weights = [weights[each.position].placed(place) for each, place, _ in placed if each.role == "weight"]
@@ -68,7 +70,12 @@ class Executable:
         self._first_weight = sum(parameter.role == "input" for parameter in parameters)
         self._result_placements = devices.result_placements(self.loaded, len(results))
         self._handlers = list(map(devices.result_handler, self.results, self._result_placements))
-        is_small = results and not self._bounded and staging.are_small([*arguments[: self._first_weight], *results])
+        is_small = (
+            results
+            and not self._bounded
+            and not self._apart
+            and staging.are_small([*arguments[: self._first_weight], *results])
+        )
         self._staging = staging.Staging(devices) if is_small and devices.host_memory and len(devices.all) == 1 else None
 
     @property
@@ -76,10 +83,15 @@ class Executable:
         """The bytes of its code, as a measure of the memory that it holds."""
         return len(self.stored.code) if self.stored else 0
 
-    def run(self, arguments: Sequence[Argument], on_device: bool = False) -> tuple[Any, ...]:
-        """`arguments` has every flat input, and then any true sizes, with the types that this was compiled for."""
+    def run(self, arguments: Sequence[Any], on_device: bool = False) -> tuple[Any, ...]:
+        """`arguments` has every flat input, and then any true sizes, with the types that this was compiled for.
+
+        For a stack, an input or a result that is state is a sequence with an array for each call.
+        """
         client.refuse_after_fork()
-        passed: list[Any] = [arguments[entry.position] for entry in self._inputs]
+        passed: list[Any] = [arguments[entry.position] for entry in self._whole]
+        for position in self._apart:
+            passed += arguments[position]
         try:
             if self._staging is not None and not on_device and set(map(type, passed)) <= _ONLY_NUMPY:
                 for check in self._checks:
@@ -101,7 +113,14 @@ class Executable:
         else:
             found = tuple(map(self._devices.fetch, results, self.results))
         found = self._at_true_sizes(found) if self._bounded else found
+        found = self._regrouped(found) if self.request.state and self.request.stacked else found
         return self._unless_failed(found) if self._failures else found
+
+    def _regrouped(self, flat: Sequence[Any]) -> tuple[Any, ...]:
+        found = list(flat)
+        for position in sorted(result for _, result in self.request.state):
+            found[position : position + self.request.stacked] = [found[position : position + self.request.stacked]]
+        return tuple(found)
 
     def _unless_failed(self, found: tuple[Any, ...]) -> tuple[Any, ...]:
         """The last result says which of the model's checks on its data failed, for each call of a stack."""

@@ -7,13 +7,15 @@ from typing import NamedTuple
 from callmodule import _ir as ir
 from callmodule._compiler.analysis.fixed import is_float32
 from callmodule._compiler.kernels import calls, formulas, panels, products, programs, views
-from callmodule._compiler.kernels.calls import Call, Outer, Result
+from callmodule._compiler.kernels.calls import Argument, Call, Outer, Result
 from callmodule._compiler.kernels.formulas import Formula, Node, is_number
 from callmodule._compiler.kernels.products import Side
-from callmodule._compiler.kernels.views import Unfit, View
+from callmodule._compiler.kernels.views import Piece, Unfit, View
+from callmodule._compiler.ops.batch import stacked_rows
 
 _MOST_FILL = -1e9
 """`attention.h` skips the keys that a mask gives this score or less."""
+_MOST_PARTS = 64
 
 
 class _Softmax(NamedTuple):
@@ -65,9 +67,31 @@ def _plan(op: ir.Op, formula: Formula, mixing: ir.Op, weights: Side, mixed: Side
     }
     result = _result(View(mixing.result, products.result_axes(mixing, weights, mixed)))
     every = [*operands, *program.inputs, result.view]
-    outer = Outer.of(every, shared=range(1, len(operands)))
+    outer = Outer.of([*every, *_row_of_stack(operands[1])], shared=range(1, len(operands)))
+    queries, keys, values_, *others = outer.arguments(every)
+    parts = [_parts(outer, *pair) for pair in zip((keys, values_), operands[1:], strict=False)]
+    attributes |= {"parts": list(map(len, parts)), **program.attributes}
     sizes = [*outer.sizes, weights.size(weights.summed)]
-    return Call("attention", sizes, outer.arguments(every), attributes | program.attributes, result.reordering)
+    return Call("attention", sizes, [queries, *parts[0], *parts[1], *others], attributes, result.reordering)
+
+
+def _row_of_stack(keys: View) -> list[View]:
+    """If the keys are a stack of arrays, a view that gives the stack a batch axis of its own."""
+    count, first = len(stacked_rows(keys.base)), keys.axes[0][:1]
+    if count < 2 or not first or first[0].size % count:
+        return []
+    return [keys.with_axes(views.joined([Piece(count, 1)], views.repeated(views.size_of(keys.axes[0]) // count)))]
+
+
+def _parts(outer: Outer, whole: Argument, view: View) -> list[Argument]:
+    """The arrays of a stack are read where they lie, so the caches of several sequences are never joined."""
+    rows, (step, *strides) = stacked_rows(whole.base), whole.strides
+    if not 1 < len(rows) <= _MOST_PARTS or len(outer.sizes) < 2 or outer.sizes[0] != len(rows):
+        return [whole]
+    span = sum((size - 1) * stride for axis in view.axes for size, stride in axis) - (len(rows) - 1) * step
+    if step != ir.element_count(rows[0].type) or whole.offset + span >= step:
+        return [whole]
+    return [Argument(row, whole.offset, [0, *strides]) for row in rows]
 
 
 def _operands(node: Node, name: str) -> tuple[Node, ...]:

@@ -69,13 +69,30 @@ def same_op(op: ir.Op, batch: Batch) -> list[ir.Value]:
 
 def row_by_row(op: ir.Op, batch: Batch) -> list[ir.Value]:
     """A copy of the op for each row, for the rare forms that have no place for another axis."""
-    stacks: list[list[ir.Value]] = [[] for _ in op.results]
-    for row in range(batch.size):
-        copies = {value: ops.item(value, row) for value in filter(batch.has, op.operands)}
+    results = []
+    for index in range(batch.size):
+        copies = {value: row_of(value, index) for value in filter(batch.has, op.operands)}
         ir.copy(op, ir.mlir.InsertionPoint(op), copies)
-        for stack, result in zip(stacks, op.results, strict=True):
-            stack.append(ops.reshape(copies[result], [1, *result.type.shape]))
-    return [ops.concatenate(stack, 0) for stack in stacks]
+        results.append([copies[result] for result in op.results])
+    return list(map(stack, zip(*results, strict=True)))
+
+
+def stack(rows: Sequence[ir.Value]) -> ir.Value:
+    return ops.concatenate([ops.reshape(row, [1, *row.type.shape]) for row in rows], 0)
+
+
+def stacked_rows(value: ir.Value) -> list[ir.Value]:
+    """The arrays that `stack` made the value of. Empty if it was made in another way."""
+    op = ir.producer_named(value, "concatenate")
+    if op is None or ir.integer(op, "dimension"):
+        return []
+    rows = [each.operands[0] for part in op.operands if (each := ir.producer_named(part, "reshape")) is not None]
+    is_whole = len(rows) == len(op.operands) and all(row.type.shape == value.type.shape[1:] for row in rows)
+    return rows if is_whole else []
+
+
+def row_of(value: ir.Value, index: int) -> ir.Value:
+    return rows[index] if (rows := stacked_rows(value)) else ops.item(value, index)
 
 
 def naming_axes(attribute: str, *first: int) -> Rule:

@@ -4,6 +4,33 @@
 #include "multiply.h"
 #include "threads.h"
 
+// The keys or the values. They are one operand, or one for each entry of the first batch axis, if `parts` says so.
+class Parts {
+ public:
+  Parts(Call& call, const Space& space, int which, Index rows, Index columns) {
+    Index counts[2];
+    call.read("parts", counts, 2, 1);
+    const Index count = counts[which];
+    bool fits = count == 1 || (count <= kMost && space.batch_axes && count == space.batch_sizes[0]);
+    if (!call.require(fits, "the parts are not those of the first batch axis")) return;
+    for (Index at = 0; at < count; at++) {
+      const Operand& part = parts_[at] = call.operand(space, rows, columns);
+      if (!at) row = part.row, column = part.column;
+      call.require(part.row == row && part.column == column, "the parts have different strides");
+    }
+    batches_ = space.batches / count;
+  }
+
+  const float* at(const Space& space, Index batch) const { return parts_[batch / batches_].at(space, batch); }
+
+  Index row = 0, column = 0;
+
+ private:
+  static constexpr Index kMost = 64;
+  Operand parts_[kMost];
+  Index batches_ = 1;  // In each part.
+};
+
 class Attention {
  public:
   // A Space's rows are the queries, and its columns the keys.
@@ -16,8 +43,8 @@ class Attention {
         empty_is_zero_(call.number("empty_is_zero", 0)),
         mask_(call.number("mask", -1)),
         queries_(call.operand(space_, space_.rows, depth_)),
-        keys_(call.operand(space_, depth_, space_.columns)),
-        values_(call.operand(space_, space_.columns, width_)),
+        keys_(call, space_, 0, depth_, space_.columns),
+        values_(call, space_, 1, space_.columns, width_),
         lengths_(has_lengths_ ? call.operand(space_, 1, 1, 0, xla::kS32) : Operand{}),
         program_(call, space_),
         result_(call.result(space_, width_)) {
@@ -263,7 +290,9 @@ class Attention {
   const bool has_lengths_;
   const bool empty_is_zero_;  // Whether a query whose scores are all -inf gives zeros, and not NaN.
   const Index mask_;          // Which of the program's inputs, or -1.
-  const Operand queries_, keys_, values_, lengths_;
+  const Operand queries_;
+  const Parts keys_, values_;
+  const Operand lengths_;
   const Program program_;
   const Operand result_;
   Index strips_, pitch_;

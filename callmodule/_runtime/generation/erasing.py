@@ -1,0 +1,76 @@
+"""Zeroing a stretch of one axis of an array, in place and on its device."""
+
+import functools
+
+import numpy as np
+
+from callmodule._core import dtypes
+from callmodule._core.dtypes import DType
+from callmodule._core.program import Interface, Parameter, Request
+from callmodule._core.signature import ArrayType, Shape
+from callmodule._runtime.arrays import DeviceArray
+from callmodule._runtime.executable import Compiled, Executable
+from callmodule._xla.client import Devices
+
+
+class Eraser:
+    def __init__(self, type_: ArrayType, axis: int, devices: Devices) -> None:
+        index = ArrayType((), np.dtype(np.int32))
+        self._loop = _executable(_loop(type_, axis), devices, (type_, index, index), type_)
+        self._fill = _executable(_fill(type_), devices, (), type_)
+
+    def zeros(self) -> DeviceArray:
+        """An array that XLA owns, so that its first donation copies nothing."""
+        array: DeviceArray = self._fill.run([], on_device=True)[0]
+        return array
+
+    def erased(self, array: DeviceArray, start: int, end: int) -> DeviceArray:
+        """This uses up `array`."""
+        bounds = [np.array(each, np.int32) for each in (start, end)]
+        array = self._loop.run([array, *bounds], on_device=True)[0]
+        return array
+
+
+eraser = functools.lru_cache(64)(Eraser)
+"""A model's layers have the same types."""
+
+
+def _executable(text: str, devices: Devices, arguments: tuple[ArrayType, ...], result: ArrayType) -> Executable:
+    interface = Interface(tuple(Parameter("input", at) for at in range(len(arguments))), arguments, (result,))
+    request = Request(tuple(each.shape for each in arguments), donated=(0,))
+    return Executable(devices, Compiled(devices.compile(text, shardy=False), interface, 0), request=request)
+
+
+def _tensor(shape: Shape, dtype: DType) -> str:
+    return f"tensor<{''.join(f'{size}x' for size in shape)}{dtypes.to_mlir(dtype)}>"
+
+
+def _zeros(shape: Shape, dtype: DType) -> str:
+    return f"""%none = stablehlo.constant dense<0> : tensor<i32>
+      %zero = stablehlo.convert %none : (tensor<i32>) -> {_tensor((), dtype)}
+      %zeros = stablehlo.broadcast_in_dim %zero, dims = [] : ({_tensor((), dtype)}) -> {_tensor(shape, dtype)}"""
+
+
+def _fill(type_: ArrayType) -> str:
+    return f"func.func @main() -> {_tensor(*type_)} {{ {_zeros(*type_)} return %zeros : {_tensor(*type_)} }}"
+
+
+def _loop(type_: ArrayType, axis: int) -> str:
+    """One place at a time, so the time goes with the stretch and not with the array."""
+    shape, index = type_.shape, "tensor<i32>"
+    whole, place = _tensor(*type_), (*shape[:axis], 1, *shape[axis + 1 :])
+    starts = ", ".join("%at" if each == axis else "%none" for each in range(len(shape)))
+    return f"""func.func @main(%old: {whole} {{jax.buffer_donor = true}}, %start: {index}, %end: {index}) -> {whole} {{
+      %done:2 = stablehlo.while(%array = %old, %at = %start) : {whole}, {index} cond {{
+        %more = stablehlo.compare LT, %at, %end : ({index}, {index}) -> tensor<i1>
+        stablehlo.return %more : tensor<i1>
+      }} do {{
+        {_zeros(place, type_.dtype)}
+        %new = stablehlo.dynamic_update_slice %array, %zeros, {starts}
+          : ({whole}, {_tensor(place, type_.dtype)}, {", ".join([index] * len(shape))}) -> {whole}
+        %one = stablehlo.constant dense<1> : {index}
+        %next = stablehlo.add %at, %one : {index}
+        stablehlo.return %new, %next : {whole}, {index}
+      }}
+      return %done#0 : {whole}
+    }}"""
