@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from callmodule._api.loading import load_runner
-from callmodule._core.sampling import Sampling, Usage, is_whole
+from callmodule._core.sampling import MOST_SLOTS, Sampling, Usage, is_whole
 from callmodule._formats.source import SourceLike
 from callmodule._runtime.engine import Stats
 from callmodule._runtime.generation.loop import Loop, Text
-from callmodule._runtime.generation.slots import MOST_SLOTS, Slots
+from callmodule._runtime.generation.slots import Slots
 from callmodule._runtime.generation.tokenizing import Tokenizer
 from callmodule.errors import CallModuleError
 
@@ -25,7 +25,7 @@ class Generator:
         Args:
             source: a bundle from `callmodule export`, or another model with that signature and a tokenizer beside it.
             slots: how many texts can be generated at once. By default 8, if their caches fit in memory.
-            context: how many tokens a prompt and its answer may have. By default the model's limit, or at most 4,096.
+            context: how many tokens a prompt and its answer may have, if the model allows so many. By default 4,096.
             options: those of `load`.
         """
         if slots is not None and not (is_whole(slots, 1) and slots <= MOST_SLOTS):

@@ -31,7 +31,7 @@ precision = click.option(
 context = click.option(
     "--context",
     type=click.IntRange(2),
-    help="Tokens in a prompt and its answer. [default: the model's limit, or at most 4096]",
+    help="Tokens in a prompt and its answer, if the model allows so many. [default: 4096]",
 )
 strict_numerics = click.option(
     "--strict-numerics", is_flag=True, help="Run XLA's own kernels on the module as written, with no tuning."

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from callmodule._cli import options
+from callmodule._core.sampling import MOST_SLOTS
 from callmodule._server.settings import ModelSettings, Settings
 from callmodule.errors import CallModuleError
 
@@ -51,7 +52,13 @@ def _limit(name: str, least: int | None, text: str) -> Callable[[options.Command
 @_limit("max-result", 1, "Bytes in a request's result.")
 @_limit("max-queue", 1, "Requests in flight for a model.")
 @_limit("max-compiles", 0, "Compiles in a minute for a model. With 0, only warmed-up and cached shapes are served.")
-@_limit("max-sequences", 1, "Sequences whose state a model keeps.")
+@_limit("max-sequences", 1, "Sequences whose state a model keeps, with the texts that it is asked for.")
+@click.option(
+    "--slots",
+    type=click.IntRange(1, MOST_SLOTS),
+    help="Texts that a language model generates at once. [default: 8, if their caches fit in memory]",
+)
+@options.context
 @_limit("timeout", None, "Seconds until a request gets 504 and its call is stopped.")
 @_limit("sequence-timeout", None, "Seconds with no request until a sequence expires.")
 @_limit("load-timeout", None, "Seconds that a load may go on with no progress.")
@@ -87,6 +94,7 @@ def command(token_file: Path | None, read: dict[str, Any], weights: Sequence[str
     """Serve models over HTTP and gRPC, with the Open Inference Protocol.
 
     PATH is a model or a bundle, or a folder of numbered versions. Triton's and KServe's clients work unchanged.
+    A language model or a sentence encoder is also served with OpenAI's API, under /v1.
 
     \b
       callmodule serve encoder=encoder.jaxexport --port 8000

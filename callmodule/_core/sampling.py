@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from callmodule.errors import ArgumentError
 
+MOST_SLOTS = 64
 _MOST_STOPS, _LONGEST_STOP = 64, 1024
 
 

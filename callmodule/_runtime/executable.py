@@ -59,10 +59,10 @@ class Executable:
             for parameter, placement, type_ in placed
             if parameter.role != "weight"
         ]
-        self._apart = list(dict.fromkeys(each.position for each in parameters if each.role == "row"))
+        self._apart = dict.fromkeys(each.position for each in parameters if each.role == "row")
         self._whole = [entry for entry in self._inputs if entry.position not in self._apart]
-        self.inputs = {each.position: type_ for each, _, type_ in placed if each.role == "input"}
-        """The type of each flat input that it takes, with the room for any padding."""
+        self.inputs = {each.position: type_ for each, _, type_ in placed if each.role in ("input", "row")}
+        """The type of each flat input that it takes, with the room for any padding. For state, it is one call's."""
         self._weights = [weights[each.position].placed(place) for each, place, _ in placed if each.role == "weight"]
         self._residents = weights
         self._checks = {weight.check for weight in weights if weight.check is not None}
@@ -82,6 +82,10 @@ class Executable:
     def size(self) -> int:
         """The bytes of its code, as a measure of the memory that it holds."""
         return len(self.stored.code) if self.stored else 0
+
+    def is_apart(self, position: int) -> bool:
+        """Whether it takes an array of this input for each call of its stack."""
+        return position in self._apart
 
     def run(self, arguments: Sequence[Any], on_device: bool = False) -> tuple[Any, ...]:
         """`arguments` has every flat input, and then any true sizes, with the types that this was compiled for.

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from callmodule._core.dtypes import Array
 from callmodule._core.program import Request
+from callmodule._core.sampling import Sampling, Usage
 from callmodule._core.signature import Shape, Spec
 from callmodule._server.settings import ModelSettings
 
@@ -48,6 +49,8 @@ class Loaded(NamedTuple):
     """The inputs that a request may leave out."""
     unknown: frozenset[tuple[str, str]]
     """The names that this model does not have, each with the setting that holds it."""
+    context: int
+    """How many tokens a text may have. 0 if the model takes no text."""
 
 
 class Step(NamedTuple):
@@ -66,6 +69,22 @@ class Infer(NamedTuple):
     outputs: Sequence[str]
     """Empty for all of them."""
     step: Step | None
+
+
+class Generate(NamedTuple):
+    """The worker answers with each `Piece` if it `is_streamed`, and then with `Generated` or `Failure`."""
+
+    id: int
+    prompt: object
+    sampling: Sampling
+    is_streamed: bool
+
+
+class Embed(NamedTuple):
+    """The worker answers with a `Failure`, or an `Answer` that has the `vectors` and the count of `tokens`."""
+
+    id: int
+    texts: Sequence[object]
 
 
 class Large(NamedTuple):
@@ -114,6 +133,21 @@ class Answer(NamedTuple):
     id: int
     results: Mapping[str, Array]
     timing: Timing
+
+
+class Piece(NamedTuple):
+    id: int
+    text: str
+
+
+class Generated(NamedTuple):
+    id: int
+    text: str
+    """What no `Piece` has carried."""
+    usage: Usage
+    timing: Timing
+    steps: Mapping[int, int]
+    """Of all the worker's texts since its last such message: how many steps there were, by their count of texts."""
 
 
 class Failure(NamedTuple):

@@ -21,6 +21,9 @@ class Metrics:
             "batch_requests", "Requests merged into one call", buckets=(1, 2, 4, 8, 16, 32, 64), **by_model
         )
         self.calls = Counter("calls", "Calls that gave an answer", ["model", "device"], **common)
+        self.tokens = Counter(
+            "tokens", "Tokens of prompts, reused from a cache, or generated", ["model", "kind"], **common
+        )
         self.compiles = Counter("compiles", "Executables that were compiled after warm-up", **by_model)
         self.cache_hits = Counter("cache_hits", "Executables that were read from disk after warm-up", **by_model)
         self.guesses = Counter("idle_compiles", "Likely shapes that were made ready while idle", **by_model)

@@ -34,6 +34,8 @@ class ModelSettings:
     """In any minute."""
     max_sequences: int = 64
     sequence_timeout: float = 60
+    slots: int | None = None
+    context: int | None = None
 
 
 @dataclass(frozen=True)

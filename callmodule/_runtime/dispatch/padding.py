@@ -20,16 +20,24 @@ class Call(NamedTuple):
 
 
 def run(executable: Executable, call: Call, on_device: bool = False) -> tuple[Any, ...]:
+    if executable.request == call.plan.exact:
+        return executable.run(call.arguments, on_device)
+    results = executable.run(arguments_for(executable, call), on_device)
+    return tuple(map(shrunk if on_device else _own, results, call.plan.results))
+
+
+def arguments_for(executable: Executable, call: Call) -> list[Any]:
+    """Padded, and with the true sizes. For a stack, they are this call's row."""
     request, (plan, arguments) = executable.request, call
-    if request == plan.exact:
-        return executable.run(arguments, on_device)
     padded = [*arguments, true_sizes(request, plan.sizes)]
     for position, type_ in executable.inputs.items():
+        is_stacked = bool(request.stacked) and not executable.is_apart(position)
+        argument, room = arguments[position], type_.shape[is_stacked:]
         # The executable makes room for a device array, on the device.
-        if (argument := arguments[position]).shape != type_.shape and not isinstance(argument, DeviceArray):
-            padded[position] = blank(type_)
+        if argument.shape != room and not isinstance(argument, DeviceArray):
+            padded[position] = blank(ArrayType(room, type_.dtype))
             padded[position][window(argument.shape)] = argument
-    return tuple(map(shrunk if on_device else _own, executable.run(padded, on_device), plan.results))
+    return padded
 
 
 def blank(type_: ArrayType) -> Array:

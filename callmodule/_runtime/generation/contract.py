@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from callmodule._core import signature
 from callmodule._core.program import Request
+from callmodule._core.samples import SizeSpace
 from callmodule._core.sizes import none_broken
 from callmodule._runtime.runner import Runner
 from callmodule.errors import CallModuleError, listed
@@ -42,7 +43,7 @@ class Contract:
         self.vocabulary, self._batch, self._length = int(scores[2]), str(shape[0]), str(shape[1])
         rest = [name for name in signature.variables(runner.inputs) if name not in (self._batch, self._length)]
         _require(len(rest) == 1, f"its cache must have one symbolic size for the capacity, and has {listed(rest)}")
-        self._capacity, self.rules = rest[0], listed(runner.engine.prepared.constraints)
+        self._capacity = rest[0]
         self.state = [self._state(free[name], results[name]) for name in sorted(cache, key=results.__getitem__)]
 
     def _state(self, position: int, result: int) -> State:
@@ -55,6 +56,12 @@ class Contract:
 
     def _sizes(self, length: int, capacity: int) -> dict[str, int]:
         return {self._batch: 1, self._length: length, self._capacity: capacity}
+
+    def capacity_near(self, wanted: int) -> int:
+        constraints = self._runner.engine.constraints
+        found = SizeSpace(self._runner.inputs, constraints).nearest({self._capacity: wanted})[self._capacity]
+        _require(self.allows(1, found), f"it must allow a batch and a length of 1, but needs {listed(constraints)}")
+        return found
 
     def allows(self, length: int, capacity: int) -> bool:
         return length <= capacity and none_broken(self._runner.engine.constraints, self._sizes(length, capacity))

@@ -27,8 +27,8 @@ class Eraser:
     def erased(self, array: DeviceArray, start: int, end: int) -> DeviceArray:
         """This uses up `array`."""
         bounds = [np.array(each, np.int32) for each in (start, end)]
-        array = self._loop.run([array, *bounds], on_device=True)[0]
-        return array
+        new: DeviceArray = self._loop.run([array, *bounds], on_device=True)[0]
+        return new
 
 
 eraser = functools.lru_cache(64)(Eraser)

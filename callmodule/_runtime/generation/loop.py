@@ -53,7 +53,7 @@ class Loop:
         tokens, is_chat = tokenizer.prompt(prompt, context)
         if len(tokens) >= context:
             raise ArgumentError(
-                f"the prompt is too long: it has {len(tokens)} tokens, and the context of {context} must hold the answer too"
+                f"the prompt is too long: it has {len(tokens)} tokens, and with its answer it may have {context}"
             )
         if (highest := max(*tokens, *sampling.stop_tokens, 0)) >= (count := self.slots.contract.vocabulary):
             raise ArgumentError(f"the token {highest} is not among the model's {count}")

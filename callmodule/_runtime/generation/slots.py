@@ -14,6 +14,7 @@ import numpy as np
 from callmodule._core.dtypes import Array
 from callmodule._core.log import log
 from callmodule._core.program import Request
+from callmodule._core.sampling import MOST_SLOTS
 from callmodule._core.signature import ArrayType
 from callmodule._runtime.arrays import DeviceArray
 from callmodule._runtime.compiles import Limit
@@ -23,7 +24,6 @@ from callmodule._runtime.generation.erasing import Eraser, eraser
 from callmodule._runtime.runner import Runner
 from callmodule.errors import CallModuleError
 
-MOST_SLOTS = 64
 _USUAL_SLOTS, _USUAL_CONTEXT = 8, 4096
 _SHARE_OF_MEMORY = 0.25
 _PIECES = (16, 64)
@@ -46,31 +46,33 @@ class Slot:
 class Slots:
     """Only one thread at a time may run calls."""
 
-    def __init__(self, runner: Runner, count: int | None, context: int | None) -> None:
+    def __init__(self, runner: Runner, count: int | None, context: int | None, most: int = MOST_SLOTS) -> None:
+        """`most` bounds the count that is chosen if none is given."""
         self._runner, self._engine = runner, runner.engine
         self.contract = contract = Contract(runner)
         if len(self._engine.devices.all) > 1:
             raise CallModuleError("the model cannot generate text: it is split over several devices")
-        self.context = _context(contract, context)
+        self.context = contract.capacity_near(context or _USUAL_CONTEXT)
         self._step = contract.request(1, self.context)
         specs = runner.signature.inputs
         self._types = [ArrayType(self._step.shapes[each.input], specs[each.input].dtype) for each in contract.state]
-        self.all = [Slot() for _ in range(count or self._usual_count())]
+        size = sum(math.prod(each.shape) * each.dtype.itemsize for each in self._types)
+        limit = self._engine.devices.memory_limit() or math.inf
+        count = count or int(max(1, min(_USUAL_SLOTS, most, _SHARE_OF_MEMORY * limit / size)))
+        if count * size > limit:
+            raise CallModuleError(
+                f"{count} slots with a context of {self.context} need {count * size / 2**30:,.1f} GiB, and the device "
+                f"has {limit / 2**30:,.1f} GiB; choose fewer slots or a smaller context"
+            )
+        self.all = [Slot() for _ in range(count)]
         allowed = [length for length in range(1, max(_PIECES) + 1) if contract.allows(length, self.context)]
         lengths = sorted({max(length for length in allowed if length <= piece) for piece in _PIECES})
         self._readers = {n: contract.request(n, self.context)._replace(skipped=(contract.logits,)) for n in lengths}
         # A bound input would have to be copied for each row.
-        most = 1 if runner.mode.bound else len(self.all)
-        self._steppers = {
-            rows: self._step._replace(stacked=rows) for rows in (2, 4, 8, 16, 32, most) if 1 < rows <= most
-        }
+        largest = 1 if runner.mode.bound else count
+        self._steppers = {n: self._step._replace(stacked=n) for n in (2, 4, 8, 16, 32, largest) if n <= largest}
         self._steppers[1] = self._step
         self._engine.memory.pin([*self._readers.values(), *self._steppers.values()])
-
-    def _usual_count(self) -> int:
-        size = sum(math.prod(each.shape) * each.dtype.itemsize for each in self._types)
-        limit = self._engine.devices.memory_limit() or math.inf
-        return int(max(1, min(_USUAL_SLOTS, _SHARE_OF_MEMORY * limit / size)))
 
     @property
     def longest_piece(self) -> int:
@@ -156,14 +158,6 @@ class Slots:
             arguments[each.input] = arrays if is_stack else arrays[0]
         results = executable.run(arguments, on_device=True)
         state = [results[each.result] for each in contract.state]
-        for slot, arrays, start in zip(slots, zip(*state, strict=True) if is_stack else [state], starts, strict=True):
-            slot.arrays, slot.written = arrays, max(slot.written, start + len(pieces[0]))
+        for slot, own, start in zip(slots, zip(*state, strict=True) if is_stack else [state], starts, strict=True):
+            slot.arrays, slot.written = own, max(slot.written, start + len(pieces[0]))
         return results
-
-
-def _context(contract: Contract, wanted: int | None) -> int:
-    options = [wanted] if wanted else range(_USUAL_CONTEXT, 1, -1)
-    if (found := next((size for size in options if contract.allows(1, size)), None)) is None:
-        size = f"the context {wanted}" if wanted else f"any context of up to {_USUAL_CONTEXT}"
-        raise CallModuleError(f"the model's constraints do not allow one token in {size}: {contract.rules}")
-    return found

@@ -50,6 +50,7 @@ class Tokenizer:
         self._mark = "".join(chr(0xF0000 + secrets.randbelow(0xFFFE)) for _ in range(4))
         """Characters for private use, in an order that no text has."""
         self._library = _parsed(files[_TOKENIZER])
+        self.size = int(self._library.get_vocab_size())
         added = self._library.get_added_tokens_decoder()
         self._specials = {id_: token.content for id_, token in added.items() if token.special}
         ends = [each["eos_token_id"] for each in (generation, model) if each.get("eos_token_id") is not None]

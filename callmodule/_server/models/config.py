@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from callmodule._core.sampling import MOST_SLOTS
 from callmodule._server.settings import ModelSettings
 from callmodule.errors import CallModuleError, FileError, listed
 
@@ -68,6 +69,8 @@ _LIMITS: dict[str, _Rule] = {
     **dict.fromkeys(("timeout", "load_timeout", "sequence_timeout"), _SECONDS),
     **dict.fromkeys(("max_batch", "max_body", "max_result", "max_queue", "max_sequences"), _POSITIVE),
     "max_compiles": (_is_size, "a whole number, 0 or more"),
+    "slots": (lambda value: _is_size(value) and 0 < value <= MOST_SLOTS, f"a whole number from 1 to {MOST_SLOTS}"),
+    "context": (lambda value: _is_size(value) and value > 1, "a whole number, 2 or more"),
 }
 
 

@@ -31,6 +31,8 @@ class Served:
     def __init__(self, name: str, path: Path, settings: ModelSettings, metrics: Metrics) -> None:
         self.name, self.path = name, path
         self.queue, self.sequences = Queue(), Sequences()
+        self.texts = 0
+        """How many are being generated, or wait for a slot."""
         self.versions: list[Version] = []
         """Newest first."""
         self.loading: set[str | None] = set()

@@ -4,18 +4,21 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from callmodule._core.program import Request
+from callmodule._core.sampling import Sampling
 from callmodule._server import logs
 from callmodule._server.inference import Inference
-from callmodule._server.messages import Answer, Built, Load, Loaded, Step
+from callmodule._server.messages import Answer, Built, Generated, Load, Loaded, Step
 from callmodule._server.metrics import Metrics
 from callmodule._server.models.files import Candidate
 from callmodule._server.models.statistics import Statistics
-from callmodule._server.models.worker_process import LoadFailure, WorkerGone, WorkerProcess
+from callmodule._server.models.worker_process import LoadFailure, OnPiece, WorkerGone, WorkerProcess
 from callmodule._server.refusals import Refusal
 
+_T = TypeVar("_T")
 _MOST_IN_USE = 100
 _LONGEST_PAUSE = 30
 _CRASHES_IN_COMPANY = 2
@@ -28,7 +31,7 @@ class Version:
         self.shown_number = source.number or "1"
         """To clients, a model that has no versions is its own first one."""
         self.title = f"{name} version {source.number}" if source.number else name
-        self.statistics = Statistics(name, metrics)
+        self.statistics, self.started = Statistics(name, metrics), int(time.time())
         self.workers: list[WorkerProcess] = []
         self.in_use: dict[Request, Built] = {}
         self._guessed: dict[Request, Built] = {}
@@ -86,7 +89,9 @@ class Version:
         logs.event(kind, message, logging.INFO, shapes=built.shapes, seconds=round(built.seconds, 3), **self._facts)
 
     def _use(self, built: Built) -> None:
-        self.in_use = dict([*self.in_use.items(), (built.request, built)][-_MOST_IN_USE:])
+        """A worker finds out by itself what the steps of sequences need."""
+        if not (built.request.state or built.request.skipped):
+            self.in_use = dict([*self.in_use.items(), (built.request, built)][-_MOST_IN_USE:])
 
     async def _keep_running(self, index: int) -> None:
         while True:
@@ -133,6 +138,36 @@ class Version:
         return min(up, key=lambda worker: worker.in_flight + avoid.count(worker))
 
     async def infer(self, inference: Inference) -> Answer:
+        return await self._retried(lambda worker: self.ask(worker, inference, None))
+
+    async def embed(self, texts: Sequence[object]) -> Answer:
+        async def ask(worker: WorkerProcess) -> Answer:
+            return self._noted(await worker.embed(texts), worker)
+
+        return await self._retried(ask)
+
+    async def generate(self, prompt: object, sampling: Sampling, on_piece: OnPiece | None) -> Generated:
+        has_begun = False
+
+        async def relay(text: str) -> None:
+            nonlocal has_begun
+            assert on_piece is not None
+            has_begun = True
+            await on_piece(text)
+
+        async def ask(worker: WorkerProcess) -> Generated:
+            try:
+                text = await worker.generate(prompt, sampling, on_piece and relay)
+            except WorkerGone:
+                if has_begun:
+                    raise Refusal(500, "the model's process ended in the middle of this text") from None
+                raise
+            self.statistics.add_text(text, worker.device)
+            return text
+
+        return await self._retried(ask)
+
+    async def _retried(self, ask: Callable[[WorkerProcess], Awaitable[_T]]) -> _T:
         """A call has no effects, so a request whose worker ends is sent again."""
         crashes = 0
         with self.counted():
@@ -140,13 +175,15 @@ class Version:
                 async with self._last_try if crashes == _CRASHES_IN_COMPANY else contextlib.nullcontext():
                     worker = await self.free_worker()
                     try:
-                        return await self.ask(worker, inference, None)
+                        return await ask(worker)
                     except WorkerGone:
                         crashes += not worker.stopped_for
             raise Refusal(500, f"the model's process died {crashes} times while it had this request")
 
     async def ask(self, worker: WorkerProcess, inference: Inference, step: Step | None) -> Answer:
-        answer = await worker.infer(inference, step)
+        return self._noted(await worker.infer(inference, step), worker)
+
+    def _noted(self, answer: Answer, worker: WorkerProcess) -> Answer:
         if answer.timing.guess in self._guessed:
             self._use(self._guessed.pop(answer.timing.guess))
         self.statistics.add_answer(answer.timing, worker.device)

@@ -8,10 +8,11 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 from callmodule._core.resident import resident_bytes
+from callmodule._core.sampling import Sampling
 from callmodule._server import logs
 from callmodule._server.inference import Inference
 from callmodule._server.messages import (
@@ -19,13 +20,17 @@ from callmodule._server.messages import (
     Built,
     Cancel,
     Channel,
+    Embed,
     Failure,
     Forget,
+    Generate,
+    Generated,
     Guess,
     Infer,
     Large,
     Load,
     Loaded,
+    Piece,
     Proceed,
     Step,
     Stuck,
@@ -33,6 +38,8 @@ from callmodule._server.messages import (
 from callmodule._server.refusals import Refusal
 from callmodule.errors import CallModuleError
 
+_T = TypeVar("_T")
+OnPiece: TypeAlias = Callable[[str], Awaitable[None]]
 _START = "import sys; sys.path[:] = sys.argv[2:]; from callmodule._server.worker.main import main; main()"
 _SILENT_SECONDS = 30
 """A worker that has not confirmed a cancellation by then is frozen."""
@@ -61,7 +68,7 @@ class WorkerProcess:
         """Whether it may know of a likely shape to compile. After a crash it does not try, as that may be the cause."""
         self._load, self._on_built = load, on_built
         self._ids = itertools.count(1)
-        self._pending: dict[int, asyncio.Future[Any]] = {}
+        self._pending: dict[int, asyncio.Queue[Any]] = {}
         self._last_heard = 0.0
         self._process: asyncio.subprocess.Process | None = None
 
@@ -137,15 +144,14 @@ class WorkerProcess:
                         self._on_built(message, True)
                     case Stuck():
                         self.kill("a call went on after its clients had gone or timed out")
-                    case _ if (waiter := self._pending.get(message.id)) and not waiter.done():
-                        waiter.set_result(message)
-                message = waiter = None
+                    case _ if message.id in self._pending:
+                        self._pending[message.id].put_nowait(message)
+                message = None
         except MemoryError:
             self.kill("there was no memory for its answer")
         self.is_up = False
-        for waiter in self._pending.values():
-            if not waiter.done():
-                waiter.set_result(None)
+        for replies in self._pending.values():
+            replies.put_nowait(None)
         status = await self._status()
         return f"was stopped, since {self.stopped_for}" if self.stopped_for else _in_words(status)
 
@@ -155,13 +161,39 @@ class WorkerProcess:
         return await self._process.wait()
 
     async def infer(self, inference: Inference, step: Step | None) -> Answer:
-        id_ = next(self._ids)
-        try:
+        with self._request() as id_:
             reply = await self._ask(Infer(id_, inference.inputs, inference.outputs, step))
             if isinstance(reply, Large):
                 if inference.make_room:
                     await inference.make_room(reply.size)
                 reply = await self._ask(Proceed(id_))
+        return self._answer(reply, Answer)
+
+    async def embed(self, texts: Sequence[object]) -> Answer:
+        with self._request() as id_:
+            reply = await self._ask(Embed(id_, texts))
+        return self._answer(reply, Answer)
+
+    async def generate(self, prompt: object, sampling: Sampling, on_piece: OnPiece | None) -> Generated:
+        with self._request() as id_:
+            reply = await self._ask(Generate(id_, prompt, sampling, on_piece is not None))
+            while on_piece is not None and isinstance(reply, Piece):
+                await on_piece(reply.text)
+                reply = await self._reply(id_)
+        return self._answer(reply, Generated)
+
+    async def guess(self) -> None:
+        self.may_guess = False
+        with contextlib.suppress(WorkerGone), self._request() as id_:
+            if (await self._ask(Guess(id_))).may_have_more:
+                self.may_guess = True
+
+    @contextlib.contextmanager
+    def _request(self) -> Iterator[int]:
+        """A new id, whose replies are kept while the block runs. If the block is given up, so is the request."""
+        self._pending[id_ := next(self._ids)] = asyncio.Queue()
+        try:
+            yield id_
         except (asyncio.CancelledError, Refusal):
             self._channel.send(Cancel(id_))
             asyncio.get_running_loop().call_later(_SILENT_SECONDS, self._kill_if_silent, time.monotonic())
@@ -169,29 +201,25 @@ class WorkerProcess:
         except MemoryError:
             self.kill("there was no memory to send it a request")
             raise
-        if isinstance(reply, Failure):
-            raise Refusal(reply.status, reply.message)
-        assert isinstance(reply, Answer)
-        self.may_guess = not self._load.is_restart
-        return reply
+        finally:
+            del self._pending[id_]
 
-    async def guess(self) -> None:
-        self.may_guess = False
-        with contextlib.suppress(WorkerGone):
-            if (await self._ask(Guess(next(self._ids)))).may_have_more:
-                self.may_guess = True
-
-    async def _ask(self, message: Infer | Proceed | Guess) -> Any:
+    async def _ask(self, message: Infer | Embed | Generate | Proceed | Guess) -> Any:
         if not self.is_up:
             raise WorkerGone
-        self._pending[message.id] = asyncio.get_running_loop().create_future()
-        try:
-            self._channel.send(message)
-            reply = await self._pending[message.id]
-        finally:
-            del self._pending[message.id]
-        if reply is None:
+        self._channel.send(message)
+        return await self._reply(message.id)
+
+    async def _reply(self, id_: int) -> Any:
+        if (reply := await self._pending[id_].get()) is None:
             raise WorkerGone
+        return reply
+
+    def _answer(self, reply: object, kind: type[_T]) -> _T:
+        if isinstance(reply, Failure):
+            raise Refusal(reply.status, reply.message)
+        assert isinstance(reply, kind)
+        self.may_guess = not self._load.is_restart
         return reply
 
     def forget(self, sequence: int | str) -> None:

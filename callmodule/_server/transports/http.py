@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 from callmodule._server import descriptions
 from callmodule._server.refusals import message_of, status_of
 from callmodule._server.service import Service
-from callmodule._server.transports import json_numbers
+from callmodule._server.transports import json_numbers, openai_http
 from callmodule._server.transports.http_inference import ERROR_HEADERS, Exchange, arriving, client_of, read_body
 
 
@@ -117,4 +117,5 @@ def create(service: Service) -> Starlette:
     table += [Route("/v2/health/live", routes.live), Route("/v2/health/ready", routes.ready)]
     table += [Route(path, routes.guarded(handler)) for path, handler in reads.items()]
     table.append(Route("/v2/repository/index", routes.guarded(routes.index), methods=["POST"]))
+    table += openai_http.routes(service)
     return _Application(routes=table, exception_handlers={HTTPException: _no_route})

@@ -15,12 +15,13 @@ from callmodule._server.memory import Share
 from callmodule._server.models.sequences import Caller
 from callmodule._server.ordering import Place
 from callmodule._server.refusals import CLIENT_GONE, Refusal, message_of, status_of
-from callmodule._server.service import Service, Visit
+from callmodule._server.service import Service
 from callmodule._server.transports import json_bodies
 from callmodule._server.transports.connections import CONNECTION, Connection
 from callmodule._server.transports.json_bodies import Parts
 from callmodule._server.transports.offloading import ANY_SIZE, offloaded
 from callmodule._server.transports.skimming import Skimmer
+from callmodule._server.visits import Visit
 
 ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 _SKIM_SECONDS = 2

@@ -18,13 +18,16 @@ from callmodule._server.messages import (
     Answer,
     Cancel,
     Channel,
+    Embed,
     Failure,
     Forget,
+    Generate,
     Guess,
     Guessed,
     Infer,
     Large,
     Load,
+    Piece,
     Proceed,
     Stuck,
 )
@@ -44,7 +47,7 @@ class _Worker:
             match message:
                 case Load():
                     self._loading = asyncio.create_task(self._load(message))
-                case Infer():
+                case Infer() | Embed() | Generate():
                     self._tasks[message.id] = asyncio.create_task(self._answer(message))
                 case Proceed():
                     self._permits[message.id].set()
@@ -76,11 +79,9 @@ class _Worker:
             is_refusal = isinstance(error, CallModuleError)
             tell(Failure(0, 400 if is_refusal else 500, str(error) if is_refusal else repr(error)))
 
-    async def _answer(self, request: Infer) -> None:
+    async def _answer(self, request: Infer | Embed | Generate) -> None:
         try:
-            self._channel.send(
-                Answer(request.id, *await self._model.infer(request, functools.partial(self._announce, request.id)))
-            )
+            self._channel.send(await self._reply_to(request))
         except Exception as error:
             if not isinstance(error, CallModuleError):
                 traceback.print_exception(error)
@@ -88,6 +89,13 @@ class _Worker:
         finally:
             self._tasks.pop(request.id, None)
             self._permits.pop(request.id, None)
+
+    async def _reply_to(self, request: Infer | Embed | Generate) -> object:
+        if isinstance(request, Generate):
+            return await self._model.generate(request, lambda text: self._channel.send(Piece(request.id, text)))
+        if isinstance(request, Embed):
+            return Answer(request.id, *await self._model.embed(request.texts))
+        return Answer(request.id, *await self._model.infer(request, functools.partial(self._announce, request.id)))
 
     async def _announce(self, id_: int, size: int) -> None:
         self._permits[id_] = asyncio.Event()

@@ -1,8 +1,9 @@
 """A loaded model that answers requests, whose tensors have names."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -10,12 +11,20 @@ from callmodule._core.dtypes import Array
 from callmodule._core.program import Request
 from callmodule._core.signature import Spec, dimension_of
 from callmodule._runtime.arguments import conform
+from callmodule._runtime.generation.contract import Contract
+from callmodule._runtime.generation.loop import Loop
+from callmodule._runtime.generation.slots import Slots
+from callmodule._runtime.generation.tokenizing import Tokenizer
 from callmodule._server import inference
-from callmodule._server.messages import Built, Infer, Load, Loaded, Timing
-from callmodule._server.worker import loading
+from callmodule._server.messages import Built, Generate, Generated, Infer, Load, Loaded, Timing
+from callmodule._server.worker import embeddings, loading
+from callmodule._server.worker.embeddings import Embeddings
 from callmodule._server.worker.scheduler import Announce, Scheduler
 from callmodule._server.worker.states import States
-from callmodule.errors import ArgumentError, listed
+from callmodule._server.worker.texts import Texts
+from callmodule.errors import ArgumentError, CallModuleError, listed
+
+_T = TypeVar("_T")
 
 
 class ServedModel:
@@ -30,19 +39,32 @@ class ServedModel:
         for spec in (*loaded.inputs, *loaded.outputs):
             inference.tensor_metadata(spec)
         self._load, self._unknown = load, loading.unknown_names(loaded, load.settings)
-        self._runner, self._scheduler = loaded, Scheduler(loaded, load.settings, on_stuck)
+        self._runner, self.states = loaded, States(loaded, load.settings.state)
+        self._scheduler = Scheduler(loaded, load.settings, self.states.pairs(), on_stuck)
         loaded.engine.on_built = on_built
         self._inputs = {spec.name: spec for spec in loaded.inputs}
         self._outputs = {spec.name: position for position, spec in enumerate(loaded.outputs)}
         _check_names(load.settings.labels, self._outputs, "output")
-        self.states = States(self._runner, load.settings.state)
+        self._texts = _offered(lambda: Contract(loaded), lambda: self._start_texts(on_stuck))
+        self._embeddings = _offered(
+            lambda: embeddings.check_signature(loaded),
+            lambda: Embeddings(loaded, Tokenizer(loaded.engine.artifact.source), self._scheduler),
+        )
+
+    def _start_texts(self, on_stuck: Callable[[], None]) -> Texts:
+        settings, tokenizer = self._load.settings, Tokenizer(self._runner.engine.artifact.source)
+        slots = Slots(self._runner, settings.slots, settings.context, min(settings.max_batch, settings.max_sequences))
+        return Texts(Loop(slots, tokenizer), on_stuck)
 
     def warm_up(self) -> None:
         loading.warm_up(self._runner, self._scheduler.merger, self._load)
+        if isinstance(self._texts, Texts):
+            self._texts.loop.slots.warm_up()
 
     async def guess(self) -> bool:
-        """An operator who has named shapes knows the traffic better."""
-        return not (self._load.settings.warmup or self._runner.engine.store.shipped) and await self._scheduler.guess()
+        """An operator who has named shapes knows the traffic better, and text has all its executables."""
+        is_settled = self._load.settings.warmup or self._runner.engine.store.shipped or isinstance(self._texts, Texts)
+        return not is_settled and await self._scheduler.guess()
 
     def description(self) -> Loaded:
         runner, devices = self._runner, self._runner.engine.devices
@@ -50,7 +72,20 @@ class ServedModel:
         optional = frozenset(
             [*runner.defaults, *dict(runner.signature.zeros), *(spec.name for spec in self.states.fed_back)]
         )
-        return Loaded(runner.inputs, runner.outputs, devices.platform, kind, merged_along, optional, self._unknown)
+        context = next((each.context for each in (self._texts, self._embeddings) if not isinstance(each, str)), 0)
+        return Loaded(
+            runner.inputs, runner.outputs, devices.platform, kind, merged_along, optional, self._unknown, context
+        )
+
+    async def generate(self, asked: Generate, on_piece: Callable[[str], None]) -> Generated:
+        if isinstance(self._texts, str):
+            raise ArgumentError(self._texts)
+        return await self._texts.generate(asked, on_piece)
+
+    async def embed(self, texts: Sequence[object]) -> tuple[Mapping[str, Array], Timing]:
+        if isinstance(self._embeddings, str):
+            raise ArgumentError(self._embeddings)
+        return await self._embeddings.embed(texts)
 
     async def infer(self, request: Infer, announce: Announce) -> tuple[Mapping[str, Array], Timing]:
         _check_names(request.inputs, self._inputs, "input")
@@ -74,6 +109,19 @@ class ServedModel:
         if missing := [spec for spec in self._runner.inputs if spec.name not in given]:
             raise ArgumentError(f"the request lacks the inputs: {listed(missing)}")
         return self._runner.with_bound([given[name] for name in self._inputs])
+
+
+def _offered(check_signature: Callable[[], object], start: Callable[[], _T]) -> _T | str:
+    """A service for text, or why the model has none. It still answers requests for tensors then."""
+    has_signature = False
+    try:
+        check_signature()
+        has_signature = True
+        return start()
+    except CallModuleError as error:
+        if has_signature:
+            warnings.warn(f"it is not served under /v1: {error}", stacklevel=1)
+        return str(error)
 
 
 def _check_names(names: Iterable[str], known: Mapping[str, Spec | int], side: str) -> None:

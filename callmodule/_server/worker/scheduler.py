@@ -8,7 +8,7 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeAlias
 
@@ -18,11 +18,13 @@ from callmodule._runtime.dispatch.guessing import Guesser
 from callmodule._runtime.dispatch.merging import Group, Merger
 from callmodule._runtime.dispatch.padding import Call
 from callmodule._runtime.dispatch.planning import Plan
+from callmodule._runtime.dispatch.stepping import Stepper
 from callmodule._runtime.executable import Executable
 from callmodule._runtime.runner import Runner
 from callmodule._server.messages import Timing
 from callmodule._server.refusals import Refusal
 from callmodule._server.settings import ModelSettings
+from callmodule._server.worker.holds import Holds
 from callmodule._server.worker.runs import Runs
 from callmodule.errors import ArgumentError, CallModuleError
 
@@ -38,17 +40,22 @@ class _Job(NamedTuple):
     call: Call
     executable: Executable
     """One that can run this job alone."""
-    group: Group | None
-    """Jobs of one group can be merged."""
-    on_device: bool
+    group: Hashable
+    """Jobs of one group can be merged. None for one that must run alone."""
+    is_step: bool
+    """Of a sequence. Its results stay on the device."""
     arrived: float
     done: "asyncio.Future[tuple[Results, Timing]]"
 
 
 class Scheduler:
-    def __init__(self, runner: Runner, settings: ModelSettings, on_stuck: Callable[[], None]) -> None:
+    def __init__(
+        self, runner: Runner, settings: ModelSettings, state: Iterable[tuple[int, int]], on_stuck: Callable[[], None]
+    ) -> None:
         self._dispatcher, self._engine, self._settings = runner.dispatcher, runner.engine, settings
         self.merger = Merger(runner.dispatcher.planner, settings.max_batch, bool(runner.mode.bound))
+        self._stepper = Stepper(runner.dispatcher.planner, state, settings.max_batch, bool(runner.mode.bound))
+        self._holds = Holds(self._dispatch)
         self._runs = Runs(self._dispatch, on_stuck)
         self._planners, self._builders = ThreadPoolExecutor(1), ThreadPoolExecutor(settings.max_queue)
         self._building: dict[Request, asyncio.Future[Executable]] = {}
@@ -58,7 +65,7 @@ class Scheduler:
         """What was compiled while idle, and has not been run since."""
 
     async def infer(
-        self, arguments: Sequence[Any], sent_back: Iterable[int], announce: Announce, on_device: bool = False
+        self, arguments: Sequence[Any], sent_back: Iterable[int], announce: Announce, is_step: bool = False
     ) -> tuple[Results, Timing]:
         """`sent_back` has the positions of the results that count against the limit."""
         arrived, exact = time.monotonic(), self._engine.request(arguments)
@@ -68,7 +75,10 @@ class Scheduler:
         if size > _WORTH_ANNOUNCING:
             await announce(size)
         self._guesser.saw(call.plan)
-        request, group = self._dispatcher.route(call.plan), None if on_device else self.merger.group_of(call.plan)
+        request, group = (
+            self._dispatcher.route(call.plan),
+            (self._stepper if is_step else self.merger).group_of(call.plan),
+        )
         try:
             executable = await self._executable(request)
         except CallModuleError as error:
@@ -76,7 +86,7 @@ class Scheduler:
                 raise
             self._dispatcher.failed(request, error)
             executable, group = await self._executable(exact), None
-        job = _Job(call, executable, group, on_device, arrived, asyncio.get_running_loop().create_future())
+        job = _Job(call, executable, group, is_step, arrived, asyncio.get_running_loop().create_future())
         self._queue.append(job)
         # A turn later, so that requests which came together can be merged even if their call is brief.
         asyncio.get_running_loop().call_soon(self._dispatch)
@@ -127,11 +137,11 @@ class Scheduler:
         engine, limit = self._engine, self._engine.family.limit
         for request in requests:
             if not self._building and engine.later.is_idle and 2 * limit.used() < max(limit.per_minute, 1):
-                engine.later.start(request, engine.executable, self.merger.failed)
+                engine.later.start(request, engine.executable, (self._stepper if request.state else self.merger).failed)
 
     def _dispatch(self) -> None:
-        while self._queue and self._runs.has_room:
-            jobs, executable = self._next_batch()
+        while self._runs.has_room and (groups := self._free_groups()):
+            jobs, executable = self._next_batch(groups)
             self._engine.memory.touch(executable)
             finish = functools.partial(self._finish, jobs, executable, time.monotonic())
             usual = self._dispatcher.fastest.get(executable)
@@ -139,41 +149,52 @@ class Scheduler:
                 finish(self._run(jobs, executable))
             else:
                 work, waiters = functools.partial(self._run, jobs, executable), [job.done for job in jobs]
-                self._runs.start(work, waiters, usual, functools.partial(self._split_up, jobs), finish)
+                self._runs.start(work, waiters, usual, functools.partial(self._split_up, jobs, executable), finish)
+                if jobs[0].is_step and self._stepper.can_merge:
+                    self._holds.call_began(jobs[0].group, usual or 0)
 
-    def _next_batch(self) -> tuple[list[_Job], Executable]:
-        """Take the group whose waiting times add up to the most, and as many of its jobs as a compiled bucket holds.
-
-        That favours large groups, and a lone job still gets its turn as it ages. No job waits for others to arrive.
-        """
-        groups: dict[Any, list[_Job]] = {}
+    def _free_groups(self) -> list[list[_Job]]:
+        groups: dict[Hashable, list[_Job]] = {}
         for job in self._queue:
             groups.setdefault(job.group or id(job), []).append(job)
-        now = time.monotonic()
-        jobs = max(groups.values(), key=lambda group: sum(now - job.arrived for job in group))
-        count, executable = 1, jobs[0].executable
-        if jobs[0].group is not None and len(jobs) > 1:
-            count, executable, wanted = self.merger.largest_ready(
-                jobs[0].group, [job.call.plan for job in jobs], executable
-            )
-            self._compile_if_idle(wanted)
-        taken = set(map(id, jobs[:count]))
-        self._queue = [job for job in self._queue if id(job) not in taken]
-        return jobs[:count], executable
+        return [jobs for group, jobs in groups.items() if not self._holds.is_held(group, len(jobs))]
 
-    def _split_up(self, jobs: list[_Job]) -> None:
+    def _next_batch(self, groups: list[list[_Job]]) -> tuple[list[_Job], Executable]:
+        """Take the group whose waiting times add up to the most, and as many of its jobs as a compiled bucket holds.
+
+        That favours large groups, and a lone job still gets its turn as it ages.
+        """
+        now = time.monotonic()
+        jobs = max(groups, key=lambda group: sum(now - job.arrived for job in group))
+        first, plans = jobs[0], [job.call.plan for job in jobs]
+        chosen, executable, wanted = [first], first.executable, list[Request]()
+        if first.is_step and first.group is not None:
+            indices, special, wanted = self._stepper.largest_ready(plans)
+            chosen, executable = [jobs[at] for at in indices], special or executable
+        elif isinstance(first.group, Group) and len(jobs) > 1:
+            count, executable, wanted = self.merger.largest_ready(first.group, plans, executable)
+            chosen = jobs[:count]
+        self._compile_if_idle(wanted)
+        taken = set(map(id, chosen))
+        self._queue = [job for job in self._queue if id(job) not in taken]
+        return chosen, executable
+
+    def _split_up(self, jobs: list[_Job], executable: Executable) -> None:
         """One request's loop must not hold up those that it was merged with."""
-        if len(jobs) > 1:
+        if len(jobs) > 1 and not executable.request.donated:
             self._queue += [job._replace(group=None) for job in jobs if not job.done.done()]
 
     def _run(self, jobs: list[_Job], executable: Executable) -> Sequence[Results | Exception]:
         try:
+            if executable.request.state:
+                return self._stepper.run(executable, [job.call for job in jobs])
             if len(jobs) == 1:
-                return [padding.run(executable, jobs[0].call, jobs[0].on_device)]
+                return [padding.run(executable, jobs[0].call, jobs[0].is_step)]
             return self.merger.run(executable, [job.call for job in jobs])
         except Exception as error:
             # One bad request must fail alone.
-            return [error] if len(jobs) == 1 else [self._run([job], job.executable)[0] for job in jobs]
+            is_alone = len(jobs) == 1 and executable is jobs[0].executable
+            return [error] if is_alone else [self._run([job], job.executable)[0] for job in jobs]
 
     def _finish(
         self, jobs: list[_Job], executable: Executable, start: float, outcomes: Sequence[Results | Exception]
@@ -188,7 +209,13 @@ class Scheduler:
                 job.done.set_exception(outcome)
             else:
                 job.done.set_result((outcome, Timing(start - job.arrived, seconds, len(jobs), index == 0, guess)))
-        self._tighten([job.call.plan for job in jobs], executable, seconds)
+        if jobs[0].is_step and self._stepper.can_merge and seconds > _BRIEF_SECONDS:
+            waiting = sum(job.group == jobs[0].group for job in self._queue)
+            self._holds.call_ended(jobs[0].group, seconds, len(jobs) + waiting)
+        if executable.request.state:
+            self._dispatcher.fastest[executable] = min(seconds, self._dispatcher.fastest.get(executable, seconds))
+        else:
+            self._tighten([job.call.plan for job in jobs], executable, seconds)
 
     def _tighten(self, plans: list[Plan], executable: Executable, seconds: float) -> None:
         rows = [self.merger.rows_of(plan) or 1 for plan in plans]

@@ -36,6 +36,10 @@ class States:
             raise CallModuleError(f"the setting state names {spec.name} twice")
         self.fed_back[spec] = position
 
+    def pairs(self) -> list[tuple[int, int]]:
+        """The position of each input among all the flat ones, and that of its output."""
+        return [(self._runner.signature.inputs.index(spec), output) for spec, output in self.fed_back.items()]
+
     def around(self, given: Mapping[str, Any], step: Step) -> dict[str, Any]:
         """The request's inputs with the sequence's state. What the request gives comes first."""
         if not step.is_start:
