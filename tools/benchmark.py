@@ -15,13 +15,13 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from bench import calls, language, layers, models, report, serving, shipping, soak, stream, sweep, zoo
+from bench import calls, language, layers, models, report, serving, shipping, soak, stream, sweep, text, zoo
 
 import callmodule
 
 CALL_PARTS = ("minilm", "tiny", "distilgpt2")
 PARTS = (
-    *("zoo", "kernels", *CALL_PARTS, "precision", "language"),
+    *("zoo", "kernels", *CALL_PARTS, "precision", "language", "text"),
     *("stream", "sweep", "bundle", "bound", "compare", "serve", "requests", "soak"),
 )
 
@@ -62,6 +62,9 @@ def main():
         elif part == "language":
             results[part] = language.measure(work, rounds)
             print(report.language(results[part]), flush=True)
+        elif part == "text":
+            results[part] = text.measure(work, rounds, arguments.torch_python)
+            print(report.text(results[part]), flush=True)
         elif part == "stream":
             results[part] = stream.measure(models.folder_of("minilm", work, None), rounds)
             print(report.stream(results[part]), flush=True)

@@ -126,6 +126,15 @@ def language(table):
     return f"{_table(header, rows)}\nPerplexity is a multiple of callmodule's in float32, which is {base:.2f}.\n"
 
 
+def text(table):
+    rows = [
+        [precision, task, *(f"{median(rates):,.0f}" for rates in found.values()), _ratio(*found.values())]
+        for precision, tasks in table.items()
+        for task, found in tasks.items()
+    ]
+    return _table(["Precision", "Task", "Tokens a second", "llama.cpp's", "Ratio"], rows)
+
+
 def stream(figures):
     rows = [
         [

@@ -83,14 +83,14 @@ def drive(port, requests, seconds, most=10**6):
 
 
 @contextlib.contextmanager
-def running(kind, model):
+def running(kind, model, *flags):
     """A server from a cold start with an empty cache: its process, its port, and the seconds until it was ready."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory() as cache:
         start, environment = time.monotonic(), os.environ | {"CALLMODULE_CACHE_DIR": cache}
         process = subprocess.Popen(
-            [sys.executable, *SERVERS[kind](model, str(port))], env=environment, stderr=subprocess.DEVNULL
+            [sys.executable, *SERVERS[kind](model, str(port)), *flags], env=environment, stderr=subprocess.DEVNULL
         )
         try:
             while not _is_ready(port):
