@@ -241,6 +241,7 @@ def tuning_for_cpu(module: ir.Module, tuning: Tuning, has_kernels: bool) -> Iter
         drop_identities,
         fold_padding,
         keep_tables,
+        slice_gathers,
         unroll_loops,
         use_kernels,
     )
@@ -248,7 +249,7 @@ def tuning_for_cpu(module: ir.Module, tuning: Tuning, has_kernels: bool) -> Iter
     if has_kernels and ir.walk(module, "stablehlo.while"):
         yield from (unroll_loops.UnrollLoops(), drop_identities.DropIdentities())
     if has_kernels:
-        yield from (fold_padding.FoldPadding(), keep_tables.KeepTables())
+        yield from (fold_padding.FoldPadding(), keep_tables.KeepTables(), slice_gathers.SliceGathers())
     if not tuning.strict_numerics:
         yield channels_last.ChannelsLast()
     if has_kernels:

@@ -9,7 +9,7 @@ from callmodule.errors import CallModuleError, listed
 SAVED_MODEL = "saved_model.pb"
 _META = r"functions/([^/]+)\.meta"
 _MODEL_SUFFIXES = (".bundle", ".bytecode", ".hlo", ".jaxexport", ".mlir", ".mlirbc", ".pb", ".stablehlo", ".vhlo")
-_BESIDE_A_MODEL = r"(?i)(^|/)(readme|licen[cs]e|notice)[^/]*$|\.(md|json|ya?ml|npy|npz|safetensors|eqx|py)$"
+_BESIDE_A_MODEL = r"(?i)(^|/)(readme|licen[cs]e|notice)[^/]*$|\.(md|json|jinja|ya?ml|npy|npz|safetensors|eqx|py)$"
 _OF_SAVED_MODEL = r"saved_model\.pb|variables/variables\.[^/]*|assets/[^/.][^/]*"
 _OF_TORCH_XLA = r"(functions|data|constants)/[^/]+"
 

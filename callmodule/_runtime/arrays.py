@@ -97,12 +97,17 @@ def donating(arguments: Iterable[object]) -> Iterator[None]:
     """No other thread reads the device arrays among `arguments` in the block. If it succeeds, they are used up."""
     # Every thread takes the locks in the same order, so two donations cannot wait for each other.
     donated = sorted((argument for argument in arguments if isinstance(argument, DeviceArray)), key=id)
-    with contextlib.ExitStack() as locks:
+    held = []
+    try:  # An ExitStack takes five times as long, and a step of eight sequences may have 500 arrays.
         for array in donated:
-            locks.enter_context(array._lock)
+            array._lock.acquire()
+            held.append(array._lock)
         yield
         for array in donated:
             array._buffer = None
+    finally:
+        for lock in held:
+            lock.release()
 
 
 def upload(array: Array, devices: Devices) -> DeviceArray:

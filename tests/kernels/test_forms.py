@@ -169,6 +169,22 @@ def test_embeddings(precision, is_tied, bits, error):
     assert (bits_for_each(model, table.size), "[4,8,192]" in optimized(model)) == (bits, True)
 
 
+@pytest.mark.parametrize(("precision", "bits", "error"), [(None, 16, 0), ("int8", 8.5, 0.03)])
+def test_an_embedding_whose_indices_have_no_vector_axis_as_torch_mlir_writes_it(precision, bits, error):
+    module = b"""func.func @main(%ids: tensor<?x?xi64>, %table: tensor<512x64xf32>) -> tensor<?x?x64xf32> {
+      %0 = "stablehlo.gather"(%table, %ids) {slice_sizes = array<i64: 1, 64>, dimension_numbers = #stablehlo.gather<
+        offset_dims = [2], collapsed_slice_dims = [0], start_index_map = [0], index_vector_dim = 2>}
+        : (tensor<512x64xf32>, tensor<?x?xi64>) -> tensor<?x?x64xf32>
+      return %0 : tensor<?x?x64xf32>
+    }"""
+    table, ids = rounded(normal(512, 64), jnp.bfloat16), np.int64([[0, 511, 2**40], [-3, 16, 17], [5, 4, 3]])
+    model = callmodule.load(module, weights={"arg1": table}, precision=precision, buckets="auto")
+    with poisoned():
+        for part in (ids, ids[:, :1]):
+            assert abs(model(part) - table[part.clip(0, 511)]).max() <= error
+    assert bits_for_each(model, table.size) == bits and not model._runner.engine.masking().obstacles
+
+
 @pytest.mark.parametrize(
     ("dtype", "given"), [("bfloat16", "float32"), ("float16", "float32"), ("bfloat16", "bfloat16")]
 )

@@ -14,6 +14,7 @@ from callmodule._compiler.passes.layouts import stored
 from callmodule._compiler.passes.layouts.store_weight_layouts import store_kernel
 from callmodule._ir import array_ops as ops
 from callmodule._ir import parsing
+from callmodule._ir.sized import sizes_of
 
 _MOST_NARROW_DEPTH = 1 << 12
 """A deeper matrix with less than a panel of columns would be mostly padding."""
@@ -163,17 +164,18 @@ def is_lookup(op: ir.Op) -> bool:
     """Whether it takes whole rows of a matrix, as an embedding does."""
     if op.name != "stablehlo.gather" or not can_take_weights(op):
         return False
-    (table, indices), rank = (each.type.shape for each in op.operands), op.operands[1].type.rank
-    is_plain = ir.gather_numbers(op) == ([rank - 1], [0], [], [], [0], rank - 1)
-    return is_plain and ir.integers(op, "slice_sizes") == [1, *table[1:]] and len(table) == 2 and indices[-1] == 1
+    (table, indices), last = (each.type.shape for each in op.operands), op.result.type.rank - 1
+    is_plain = ir.gather_numbers(op) == ([last], [0], [], [], [0], last) and indices[last:] in ([], [1])
+    return is_plain and ir.integers(op, "slice_sizes") == [1, *table[1:]] and len(table) == 2
 
 
 def _look_up(op: ir.Op, form: Form, width: int) -> None:
     """The op is left unused. Erasing it would make stale what `Fixed` remembers."""
     with ir.before(op):
-        op.result.replace_all_uses_with(
-            ir.cast(panels.rows(form, op.operands[0], op.operands[1], width), op.result.type)
-        )
+        table, indices = op.operands
+        if indices.type.rank < op.result.type.rank:  # torch-mlir leaves out the axis of the index vector.
+            indices = ops.broadcast(indices, range(indices.type.rank), [*sizes_of(indices), 1])
+        op.result.replace_all_uses_with(ir.cast(panels.rows(form, table, indices, width), op.result.type))
 
 
 def _keep_layout(weight: _Weight) -> None:

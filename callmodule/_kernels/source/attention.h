@@ -60,11 +60,13 @@ class Attention {
     Index strip_tiles = divide_up(tiles, strips_), sums = strip_tiles * divide_up(width_, kWidth);
     Index scores = strip_tiles * kRows * pitch_, keys = depth_ * room,
           values = round_up(width_, kPanel) * round_up(room, kMixedKeys);
-    Index scratch = sums * sizeof(Tile) + (scores + keys + values) * sizeof(float);
+    Index scratch = sums * sizeof(Tile) + (scores + keys + values) * sizeof(float) + space_.rows * sizeof(KnownEnd);
     team.run(space_.batches * strips_, scratch, [&](Worker& worker, Index task) {
       State state{Machine(program_), reinterpret_cast<Tile*>(worker.scratch)};
       state.scores = reinterpret_cast<float*>(state.sums + sums);
       state.keys.panels = state.scores + scores, state.values.panels = state.keys.panels + keys;
+      state.ends = reinterpret_cast<KnownEnd*>(state.values.panels + values);
+      memset(state.ends, 0, space_.rows * sizeof(KnownEnd));
       do run(task, state);
       while (worker.take(task));
     });
@@ -85,11 +87,18 @@ class Attention {
     void select(const float* other) { count *= other == source, source = other; }
   };
 
+  // Heads share their mask, and most of a long cache's is the part that must be searched.
+  struct KnownEnd {
+    const void* mask;
+    Index length, end;
+  };
+
   struct State {
     Machine machine;
     Tile* sums;
     float* scores = nullptr;
     Packed keys = {}, values = {};
+    KnownEnd* ends = nullptr;  // For each query.
   };
 
   struct Queries {
@@ -112,7 +121,7 @@ class Attention {
         has_lengths_ ? most(0, least(*lengths_.at<int32_t>(space_, strip.batch), space_.columns)) : space_.columns;
     state.machine.select_batch(strip.batch);
     state.keys.select(keys_.at(space_, strip.batch)), state.values.select(values_.at(space_, strip.batch));
-    for (Index tile = 0; tile < strip.tiles; tile++) find_ends(strip, tile);
+    for (Index tile = 0; tile < strip.tiles; tile++) find_ends(strip, tile, state.ends);
     score(strip, 0, strip.tiles, state);
     for (Index tile = 0; tile < strip.tiles; tile++) {
       while (!exponentiate(strip, tile, state)) score(strip, tile, tile + 1, state);
@@ -120,25 +129,28 @@ class Attention {
     mix(strip, state);
   }
 
-  void find_ends(Queries& strip, Index tile) const {
+  void find_ends(Queries& strip, Index tile, KnownEnd* known) const {
     const Rows rows = rows_of(strip, tile);
     Index* own = strip.own_ends[tile];
     strip.ends[tile] = 0;
     for (int r = 0; r < rows.count; r++) {
-      own[r] = r && (mask_ < 0 || !program_.inputs[mask_].row) ? own[0] : unmasked(strip, rows.first + r);
+      own[r] = r && (mask_ < 0 || !program_.inputs[mask_].row) ? own[0] : unmasked(strip, rows.first + r, known);
       strip.ends[tile] = most(strip.ends[tile], own[r]);
     }
   }
 
   // One past the last key that the mask leaves to a query.
-  Index unmasked(const Queries& strip, Index row) const {
+  Index unmasked(const Queries& strip, Index row, KnownEnd* known) const {
     if (mask_ < 0 || program_.inputs[mask_].column != 1) return strip.length;
     const Operand& mask = program_.inputs[mask_];
-    if (mask.type == xla::kPred) {
-      return trimmed(mask.at<uint8_t>(space_, strip.batch) + row * mask.row, strip.length,
-                     [](auto x) { return x == 0; });
-    }
-    return trimmed(mask.at(space_, strip.batch) + row * mask.row, strip.length, [](auto x) { return x <= kRemoving; });
+    auto end_of = [&](const auto* matrix, auto removes) INLINED {
+      if (known[row].mask != matrix || known[row].length != strip.length) {
+        known[row] = {matrix, strip.length, trimmed(matrix + row * mask.row, strip.length, removes)};
+      }
+      return known[row].end;
+    };
+    if (mask.type == xla::kPred) return end_of(mask.at<uint8_t>(space_, strip.batch), [](auto x) { return x == 0; });
+    return end_of(mask.at(space_, strip.batch), [](auto x) { return x <= kRemoving; });
   }
 
   template <class T, class Removes>

@@ -26,7 +26,7 @@ from callmodule.errors import CallModuleError
 
 _USUAL_SLOTS, _USUAL_CONTEXT = 8, 4096
 _SHARE_OF_MEMORY = 0.25
-_PIECES = (16, 64)
+_PIECES = (24, 120)
 """The lengths in which a prompt is read. The other sequences wait for one piece at a time."""
 
 

@@ -87,9 +87,12 @@ class Tokenizer:
         messages = chat.plain(prompt)
         _checked("".join(message["content"] for message in messages), most)
         text = self._template.render([{**each, "content": self._hidden(each["content"])} for each in messages])
-        if self._mark not in text:
-            return self.tokens(self._library.encode(text, add_special_tokens=False).ids, most), True
-        return self.tokens(self._revealed(text), most), True
+        found = self._marked(self._library, text)
+        if self._mark in text or any(is_false for _, is_false in found):
+            found = self._marked(self._revealing, text)
+        return self.tokens(
+            [n for token, is_false in found for n in (self._spelled(token) if is_false else [token])], most
+        ), True
 
     @functools.cached_property
     def _template(self) -> "Template":
@@ -127,24 +130,21 @@ class Tokenizer:
             token["normalized"] &= not token["special"]
         return _parsed(json.dumps(parts))
 
-    def _revealed(self, text: str) -> list[int]:
-        """A vocabulary may also have a special token as a word. Such a word is spelled out."""
-        encoding, tokens = self._revealing.encode(text, add_special_tokens=False), []
-        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            if token in self._specials and self._specials[token] not in text[start:end]:
-                letters = self._specials[token] if self._is_word(token) else ""
-                spelled = [each.id for letter in letters for each in self._library.model.tokenize(letter)]
-                tokens += [each for each in spelled if each != token] or [token] * (not letters)
-            else:
-                tokens.append(token)
-        return tokens
+    def _marked(self, library: Any, text: str) -> list[tuple[int, bool]]:
+        """Each token, and whether it is a special one that the text does not spell.
 
-    def _is_word(self, token: int) -> bool:
-        """The token for unknown text is special too, but it is what such text should get."""
-        return self._specials[token] not in (
-            self._named.get("unk_token"),
-            getattr(self._library.model, "unk_token", ""),
-        )
+        A normalizer can make one of other characters, and a vocabulary can have it as a word.
+        """
+        encoding, specials = library.encode(text, add_special_tokens=False), self._specials
+        spans = zip(encoding.ids, encoding.offsets, strict=True)
+        return [(token, token in specials and specials[token] not in text[slice(*span)]) for token, span in spans]
+
+    def _spelled(self, token: int) -> list[int]:
+        """Letter by letter. The token for unknown text is special too, and stays."""
+        text, model = self._specials[token], self._library.model
+        if text in (self._named.get("unk_token"), getattr(model, "unk_token", None)):
+            return [token]
+        return [each.id for letter in text for each in model.tokenize(letter) if each.id != token]
 
 
 def _checked(text: str, most: int) -> str:
