@@ -39,11 +39,12 @@ def tokenizer():
 
 def _forward(lib, ids, places, remember):
     x = lib.asarray(TABLE)[ids] + lib.asarray(PLACES)[places]
+    angles = places[:, None] * np.tile(np.float32(0.5 ** np.arange(DEPTH // 2)), 2)
     for layer, weights in enumerate(LAYER_WEIGHTS):
-        keys, values = (
-            remember(name, layer, (x @ weights[name]).reshape(-1, GROUPS, DEPTH).swapaxes(0, 1))
-            for name in ("key", "value")
-        )
+        keys, values = ((x @ weights[name]).reshape(-1, GROUPS, DEPTH).swapaxes(0, 1) for name in ("key", "value"))
+        turned = lib.concatenate([-keys[..., DEPTH // 2 :], keys[..., : DEPTH // 2]], -1)
+        keys = remember("key", layer, keys * lib.cos(angles) + turned * lib.sin(angles))
+        values = remember("value", layer, values)
         scores = lib.einsum("qghd,gkd->ghqk", (x @ weights["query"]).reshape(-1, GROUPS, 2, DEPTH), keys) / 32
         scores = scores + lib.where(lib.arange(keys.shape[1]) <= places[:, None], 0, np.finfo(np.float32).min)
         shares = lib.exp(scores - scores.max(-1, keepdims=True))

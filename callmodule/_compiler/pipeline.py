@@ -263,6 +263,10 @@ def compiling(
     yield from specializing(module, request, specs)
     if prepared.is_tuned:
         yield from tuning_for_cpu(module, tuning, prepared.has_kernels)
+    if prepared.has_kernels and request.state:
+        from callmodule._compiler.passes.cpu.round_products import RoundProducts
+
+        yield RoundProducts()
     if prepared.has_bounds:
         from callmodule._compiler.passes.foreign import expose_sizes, hide_padding
 

@@ -58,6 +58,7 @@ CASES = {
     "mask-padding": ([X], [np.float32([1, 2, np.nan, 9]), np.int32([2])], [3]),
     "map-rows": (None, [np.stack([X, Y]), W], [[-X @ W, -Y @ W], [-W, -W]]),
     "slice-gathers": ([W], [W], [W[1]]),
+    "round-products": ([X, Y], [X, Y], [X * Y + X]),
     "skip-results": (None, [X], [False, -X]),
     "freeze-arguments": ([X, Y], [X], [X + Y]),
     "pin-size-arithmetic": ([X], [X], [2 / 7]),

@@ -25,7 +25,7 @@ def path(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=[False, True], ids=["our kernels", "XLA's"])
 def generator(request, path):
-    return callmodule.Generator(path, slots=4, strict_numerics=request.param)
+    return callmodule.Generator(path, slots=4, strict_numerics=request.param, cache_dir=False)
 
 
 def side_by_side(completions):
@@ -46,7 +46,7 @@ def test_greedy_text_alone_interleaved_and_on_threads(generator):
     assert sum(sizes) == sum(counts) and max(sizes) == 4 and len(sizes) < sum(counts) / 2
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(lambda *pair: "".join(generator.generate(*pair)), PROMPTS, counts)) == expected
-    assert generator.stats.compiles + generator.stats.disk_hits <= 5
+    assert generator.stats.compiles <= 5
 
 
 @pytest.mark.parametrize("length", [lm.CONTEXT - 1, lm.CONTEXT - 7, 170])

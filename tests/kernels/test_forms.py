@@ -169,7 +169,7 @@ def test_embeddings(precision, is_tied, bits, error):
     assert (bits_for_each(model, table.size), "[4,8,192]" in optimized(model)) == (bits, True)
 
 
-@pytest.mark.parametrize(("precision", "bits", "error"), [(None, 16, 0), ("int8", 8.5, 0.03)])
+@pytest.mark.parametrize(("precision", "bits", "error"), [("bfloat16", 16, 0), ("int8", 8.5, 0.03)])
 def test_an_embedding_whose_indices_have_no_vector_axis_as_torch_mlir_writes_it(precision, bits, error):
     module = b"""func.func @main(%ids: tensor<?x?xi64>, %table: tensor<512x64xf32>) -> tensor<?x?x64xf32> {
       %0 = "stablehlo.gather"(%table, %ids) {slice_sizes = array<i64: 1, 64>, dimension_numbers = #stablehlo.gather<

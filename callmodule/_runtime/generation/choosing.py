@@ -8,7 +8,11 @@ from callmodule.errors import CallModuleError
 
 
 class Chooser:
-    """It draws one random number for each token, so a seed's text depends on nothing but its own logits."""
+    """Each token draws a waiting time, and the first to arrive wins.
+
+    A change in the logits' last bits then matters only if the first two tie. With one draw against the running sum of
+    the weights, it would matter at each of the sum's many steps.
+    """
 
     def __init__(self, sampling: Sampling) -> None:
         self._sampling = sampling
@@ -22,9 +26,8 @@ class Chooser:
             return best
         with np.errstate(over="ignore", under="ignore"):
             weights = np.exp((logits.astype(np.float64) - float(logits[best])) / sampling.temperature)
-        tokens = self._kept(weights)
-        sums = np.cumsum(weights[tokens])
-        return int(tokens[np.searchsorted(sums, (1 - self._random.random()) * sums[-1])])
+        tokens, waits = self._kept(weights), self._random.standard_exponential(len(weights))
+        return int(tokens[np.argmax(weights[tokens] / np.maximum(waits[tokens], 1e-300))])
 
     def _kept(self, weights: Array) -> Array:
         """Of the `top_k` likeliest, the fewest that have `top_p` of their weight. A tie goes to the lower id."""
@@ -36,7 +39,7 @@ class Chooser:
             # Those below this bound cannot be kept, and sorting them would take most of the time.
             tokens = tokens[_likeliest_first(own, min((1 - top_p) * total / len(own), 1))]
             tokens = tokens[: np.searchsorted(np.cumsum(weights[tokens]), top_p * total) + 1]
-        return np.sort(tokens)
+        return tokens
 
 
 def _likeliest_first(weights: Array, least: float) -> Array:
