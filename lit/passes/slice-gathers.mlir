@@ -13,7 +13,7 @@ func.func @main(%x: tensor<2x2xf32>) -> tensor<2xf32> {
 
 // -----
 
-// CHECK: stablehlo.gather
+// CHECK: stablehlo.dynamic_slice %arg0
 func.func @main(%x: tensor<2x2xf32>, %at: tensor<1xi32>) -> tensor<2xf32> {
   %0 = "stablehlo.gather"(%x, %at) {slice_sizes = array<i64: 1, 2>,
       dimension_numbers = #stablehlo.gather<offset_dims = [0], collapsed_slice_dims = [0], start_index_map = [0]>}
