@@ -86,7 +86,9 @@ def exported(function=step):
     length, capacity = jax.export.symbolic_shape("n, c", constraints=["n <= c", f"c <= {CONTEXT}"])
     cache = dict.fromkeys(["key", "value"], jax.ShapeDtypeStruct((LAYERS, GROUPS, capacity, DEPTH), np.float32))
     cache["lengths"], ids = jax.ShapeDtypeStruct((1,), np.int32), jax.ShapeDtypeStruct((1, length), np.int32)
-    return bytes(jax.export.export(jax.jit(function))(input_ids=ids, cache=cache).serialize())
+    return bytes(
+        jax.export.export(jax.jit(function), platforms=["cpu", "cuda", "rocm"])(input_ids=ids, cache=cache).serialize()
+    )
 
 
 def files(function=step, **settings):

@@ -49,6 +49,17 @@ def test_greedy_text_alone_interleaved_and_on_threads(generator):
     assert generator.stats.compiles <= 5
 
 
+@pytest.mark.gpu
+def test_text_on_a_real_gpu(path):
+    generator = callmodule.Generator(path, slots=4)
+    completions = [generator.generate(prompt, 20) for prompt in PROMPTS]
+    for prompt, text in zip(PROMPTS, side_by_side(completions), strict=True):
+        for at, token in enumerate(text.encode()):  # A GPU's products have fewer bits, so a near tie may go either way.
+            logits = lm.logits_after([*(prompt + text[:at]).encode()])
+            assert logits[token] > logits.max() - 0.1
+    assert generator._engine.devices.platform != "cpu"
+
+
 @pytest.mark.parametrize("length", [lm.CONTEXT - 1, lm.CONTEXT - 7, 170])
 def test_a_text_ends_when_the_context_is_full(generator, length):
     prompt = [40 + (length + at * at) % 80 for at in range(length)]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import ROOT, assert_close, cli, exported, normal, python, refused, spec
+from helpers import DATA, ROOT, assert_close, cli, exported, normal, python, refused, spec
 from optimized_hlo import work_on_weights
 from weighted_layers import LAYERS, layer_and_input
 
@@ -19,6 +19,7 @@ from callmodule._core.convention import Convention
 from callmodule._runtime import devices, kernels
 from callmodule._runtime.compiles import Limit
 from callmodule._runtime.dispatch import ahead
+from callmodule._runtime.generation.slots import Slots
 from callmodule._xla import plugins
 from callmodule.testing import ExportFailure, check_export
 
@@ -61,6 +62,14 @@ def test_a_bound_weight_that_stays_an_input(tmp_path):
     assert "1 executable(s) for cuda" in done.stdout and "for cpu had other weights or options" in done.stderr
     assert f"cuda:1 ({CARD})" in cli("inspect", bundle).stdout
     cli("compile", bundle, "--gpu-target", H100, "--precision", "int8", "-o", bundle, status=2)
+
+
+def test_the_steps_of_a_language_model():
+    runner = loading.for_gpu_target(DATA / "v4.bundle", H100, {}, None, None)
+    slots = Slots(runner, 2, 32)
+    for request in (*slots._readers.values(), *slots._steppers.values()):
+        text = runner.engine._compiled(request, Limit()).loaded.hlo_modules()[0].to_string()
+        assert text.partition("\n")[0].count("-alias)") == 2 * max(request.stacked, 1)
 
 
 def test_a_padded_transformer():
