@@ -70,12 +70,8 @@ class Executable:
         self._first_weight = sum(parameter.role == "input" for parameter in parameters)
         self._result_placements = devices.result_placements(self.loaded, len(results))
         self._handlers = list(map(devices.result_handler, self.results, self._result_placements))
-        is_small = (
-            results
-            and not self._bounded
-            and not self._apart
-            and staging.are_small([*arguments[: self._first_weight], *results])
-        )
+        is_plain = results and not self._bounded and not self._apart
+        is_small = is_plain and staging.are_small([*arguments[: self._first_weight], *results])
         self._staging = staging.Staging(devices) if is_small and devices.host_memory and len(devices.all) == 1 else None
 
     @property

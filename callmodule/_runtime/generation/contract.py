@@ -36,9 +36,13 @@ class Contract:
         _require(not missing, f"it must give {listed(missing, 6)}, but gives {listed(results, 6)}")
         self.ids, self.mask, self.lengths, self.logits = free[IDS], free.get(MASK), free[LENGTHS], results[LOGITS]
         shape, scores = specs[self.ids].shape or (), runner.outputs[self.logits].shape or ()
-        _require(
-            len(shape) == 2 and isinstance(shape[1], str), f"{IDS} must be [batch, length], with a symbolic length"
-        )
+        is_of_one = len(shape) == 2 and (shape[0] == 1 or isinstance(shape[0], str)) and isinstance(shape[1], str)
+        _require(is_of_one, f"{IDS} must be [1, length], with a symbolic length")
+        for name, wanted in {IDS: shape, LENGTHS: shape[:1], MASK: shape}.items():
+            if name in free:
+                spec = specs[free[name]]
+                is_wide = name == MASK or (spec.dtype.kind in "iu" and spec.dtype.itemsize >= 4)
+                _require(spec.shape == wanted and is_wide, f"{spec} must be [{listed(wanted)}] in int32 or int64")
         _require(len(scores) == 3 and isinstance(scores[2], int), f"{LOGITS} must be [batch, length, vocabulary]")
         self.vocabulary, self._batch, self._length = int(scores[2]), str(shape[0]), str(shape[1])
         rest = [name for name in signature.variables(runner.inputs) if name not in (self._batch, self._length)]

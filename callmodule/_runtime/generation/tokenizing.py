@@ -3,7 +3,6 @@
 import functools
 import json
 import re
-import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,7 @@ import numpy as np
 
 from callmodule._core.sampling import is_whole
 from callmodule._formats.source import Source
+from callmodule._runtime.generation.specials import Specials
 from callmodule.errors import ArgumentError, CallModuleError, gist
 
 if TYPE_CHECKING:
@@ -47,12 +47,9 @@ class Tokenizer:
             if name.endswith("_token")
             and isinstance(text := token.get("content") if type(token) is dict else token, str)
         }
-        self._mark = "".join(chr(0xF0000 + secrets.randbelow(0xFFFE)) for _ in range(4))
-        """Characters for private use, in an order that no text has."""
         self._library = _parsed(files[_TOKENIZER])
         self.size = int(self._library.get_vocab_size())
-        added = self._library.get_added_tokens_decoder()
-        self._specials = {id_: token.content for id_, token in added.items() if token.special}
+        self._specials = Specials(self._library, self._named.get("unk_token"))
         ends = [each["eos_token_id"] for each in (generation, model) if each.get("eos_token_id") is not None]
         ends += [self._library.token_to_id(self._named.get("eos_token", ""))]
         self.ends = {end for end in (ends[0] if isinstance(ends[0], list) else ends[:1]) if is_whole(end)}
@@ -86,13 +83,8 @@ class Tokenizer:
             raise ArgumentError(f"the text is too long: it has {len(prompt)} messages")
         messages = chat.plain(prompt)
         _checked("".join(message["content"] for message in messages), most)
-        text = self._template.render([{**each, "content": self._hidden(each["content"])} for each in messages])
-        found = self._marked(self._library, text)
-        if self._mark in text or any(is_false for _, is_false in found):
-            found = self._marked(self._revealing, text)
-        return self.tokens(
-            [n for token, is_false in found for n in (self._spelled(token) if is_false else [token])], most
-        ), True
+        text = self._template.render([{**each, "content": self._specials.hidden(each["content"])} for each in messages])
+        return self.tokens(self._specials.tokens(text), most), True
 
     @functools.cached_property
     def _template(self) -> "Template":
@@ -104,47 +96,6 @@ class Tokenizer:
         if not isinstance(source, str):
             raise ArgumentError("the model has no chat template, so it takes a prompt and no messages")
         return Template(source, self._named)
-
-    @functools.cached_property
-    def _spellings(self) -> re.Pattern[str]:
-        """The first character of a special token. A text may also end with its start, and the next one go on."""
-        whole = set(self._specials.values())
-        starts = {text[:count] for text in whole for count in range(1, len(text))}
-        either = ["|".join(map(re.escape, sorted(texts))) or "(?!)" for texts in (whole, starts)]
-        return re.compile(rf"(?s)(?={either[0]}|(?:{either[1]})\s*\Z).")
-
-    def _alias(self, character: str) -> str:
-        return self._mark + "".join(chr(0xF0000 + part) for part in divmod(ord(character), 0x1000))
-
-    def _hidden(self, text: str) -> str:
-        return self._spellings.sub(lambda found: self._alias(found[0]), text)
-
-    @functools.cached_property
-    def _revealing(self) -> Any:
-        """A tokenizer that looks for special tokens first, and only then puts the hidden characters back."""
-        parts = json.loads(self._library.to_str())
-        firsts = sorted({text[0] for text in self._specials.values()})
-        steps = [{"type": "Replace", "pattern": {"String": self._alias(each)}, "content": each} for each in firsts]
-        parts["normalizer"] = {"type": "Sequence", "normalizers": [*steps, *filter(None, [parts["normalizer"]])]}
-        for token in parts["added_tokens"]:
-            token["normalized"] &= not token["special"]
-        return _parsed(json.dumps(parts))
-
-    def _marked(self, library: Any, text: str) -> list[tuple[int, bool]]:
-        """Each token, and whether it is a special one that the text does not spell.
-
-        A normalizer can make one of other characters, and a vocabulary can have it as a word.
-        """
-        encoding, specials = library.encode(text, add_special_tokens=False), self._specials
-        spans = zip(encoding.ids, encoding.offsets, strict=True)
-        return [(token, token in specials and specials[token] not in text[slice(*span)]) for token, span in spans]
-
-    def _spelled(self, token: int) -> list[int]:
-        """Letter by letter. The token for unknown text is special too, and stays."""
-        text, model = self._specials[token], self._library.model
-        if text in (self._named.get("unk_token"), getattr(model, "unk_token", None)):
-            return [token]
-        return [each.id for letter in text for each in model.tokenize(letter) if each.id != token]
 
 
 def _checked(text: str, most: int) -> str:

@@ -23,6 +23,9 @@ class Holds:
         self._on_release = on_release
         self._held: dict[Hashable, _Hold] = {}
 
+    def has(self, group: Hashable) -> bool:
+        return group in self._held
+
     def is_held(self, group: Hashable, waiting: int) -> bool:
         return group in self._held and waiting < self._held[group].expected
 

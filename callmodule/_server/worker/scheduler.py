@@ -75,10 +75,8 @@ class Scheduler:
         if size > _WORTH_ANNOUNCING:
             await announce(size)
         self._guesser.saw(call.plan)
-        request, group = (
-            self._dispatcher.route(call.plan),
-            (self._stepper if is_step else self.merger).group_of(call.plan),
-        )
+        merger = self._stepper if is_step else self.merger
+        request, group = self._dispatcher.route(call.plan), merger.group_of(call.plan)
         try:
             executable = await self._executable(request)
         except CallModuleError as error:
@@ -209,7 +207,7 @@ class Scheduler:
                 job.done.set_exception(outcome)
             else:
                 job.done.set_result((outcome, Timing(start - job.arrived, seconds, len(jobs), index == 0, guess)))
-        if jobs[0].is_step and self._stepper.can_merge and seconds > _BRIEF_SECONDS:
+        if (jobs[0].is_step and self._stepper.can_merge and seconds > _BRIEF_SECONDS) or self._holds.has(jobs[0].group):
             waiting = sum(job.group == jobs[0].group for job in self._queue)
             self._holds.call_ended(jobs[0].group, seconds, len(jobs) + waiting)
         if executable.request.state:
