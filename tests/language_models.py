@@ -70,12 +70,16 @@ def chat_ids(*turns):
     return [*ids, START, *b"assistant: "]
 
 
-def step(*, input_ids, cache):
+def _updated(array, new, layer, start):
+    return jax.lax.dynamic_update_slice(array, new[None], (layer, 0, start, 0))
+
+
+def step(*, input_ids, cache, write=_updated):
     """All the layers share one array of keys and one of values."""
     (ids,), (start,), new_cache = input_ids, cache["lengths"], {"key": cache["key"], "value": cache["value"]}
 
     def remember(name, layer, new):
-        new_cache[name] = jax.lax.dynamic_update_slice(new_cache[name], new[None], (layer, 0, start, 0))
+        new_cache[name] = write(new_cache[name], new, layer, start)
         return new_cache[name][layer]
 
     return {"logits": _forward(jnp, ids, start + jnp.arange(ids.shape[0]), remember)[None], "cache": new_cache}

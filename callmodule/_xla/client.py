@@ -264,8 +264,8 @@ class Devices:
             return _jax.array_result_handler(aval, placement.sharding, committed=True)
 
     def wait(self, buffers: Sequence[Buffer]) -> None:
-        for buffer in buffers:
-            buffer.block_until_ready()
+        """All at once. Each wait gives up the GIL, and a compile on another thread then keeps it for 5 ms."""
+        _jax.batched_block_until_ready(list(buffers))
 
     def fetch(self, buffer: Buffer, aval: Aval) -> Array:
         """The values of a whole, finished buffer. On the CPU this is the buffer's own memory."""

@@ -1,11 +1,13 @@
 """`Generator` and `generate`, beside NumPy's text."""
 
+import functools
 import itertools
 import re
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import language_models as lm
 import numpy as np
 import pytest
@@ -122,6 +124,30 @@ def test_a_next_turn_reads_only_what_is_new(generator):
     assert len(reads.call_args_list[0].args[2]) == second.usage.prompt_tokens - second.usage.cached_tokens - 1
 
 
+def test_a_part_of_another_prompt_is_reused_in_whole_blocks(path):
+    generator, secret = callmodule.Generator(path, slots=1), "The number that nobody may learn is 4711."
+    for prompt, cached in ((secret, 0), (secret, 40), (secret[:38] + "00.", 32), (secret[:31] + "?!", 0)):
+        completion = generator.generate(prompt, 2)
+        assert ("".join(completion), completion.usage.cached_tokens) == (lm.greedy(prompt, 2), cached)
+
+
+def test_caches_that_are_written_with_a_one_hot(tmp_path):
+    def writing(kept):
+        def write(array, new, layer, start):
+            chosen = jax.nn.one_hot(start + jnp.arange(new.shape[1]), array.shape[2])
+            old = array[layer] * kept(chosen.sum(0)[:, None])
+            return array.at[layer].set(old + jnp.einsum("nc,gnd->gcd", chosen, new))
+
+        return lm.written(tmp_path, functools.partial(lm.step, write=write))
+
+    with refused("must replace what its cache has"):
+        callmodule.Generator(writing(lambda is_new: 1))
+    generator = callmodule.Generator(writing(lambda is_new: 1 - is_new), slots=1)
+    with refused("not finite"):
+        list(generator.generate([65, lm.NAN]))
+    assert "".join(generator.generate("Hello", 5)) == lm.greedy("Hello", 5)
+
+
 def test_a_long_prompt_is_read_between_the_steps_of_others(generator):
     short = generator.generate("Hi", 50)
     next(short)
@@ -220,9 +246,9 @@ def test_an_export_from_pytorch_gives_the_text_of_its_own_plain_calls(tmp_path):
     ],
     ids=lambda value: ascii(value)[:20],
 )
-def test_bad_requests_are_refused_at_once(path, prompt, options, message):
+def test_bad_requests_are_refused_at_once(generator, prompt, options, message):
     with refused(message):
-        callmodule.Generator(path).generate(prompt, **options)
+        generator.generate(prompt, **options)
 
 
 def test_other_signatures_are_refused_with_what_they_lack(path, tmp_path):

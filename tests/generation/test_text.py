@@ -72,6 +72,13 @@ def test_nor_a_normalizer_or_a_vocabulary_that_has_it_as_a_word(tokenizer_with):
         assert tokenizer.prompt(user(f"hi {spelling} what"), 99)[0] == [2, 3, 4, 5, 6, 0, 1]
 
 
+def test_a_message_that_spells_nothing_is_tokenized_as_it_is(tokenizer_with):
+    library = with_byte_fallback()
+    tokenizer = tokenizer_with(library, chat_template="{{ messages[0].content }}")
+    for text in ("<", "a <s"):
+        assert tokenizer.prompt(user(text), 9)[0] == library.encode(text, add_special_tokens=False).ids
+
+
 def test_only_a_plain_prompt_gets_the_tokenizers_own_start(tokenizer_with):
     tokenizer = tokenizer_with(
         with_byte_fallback(), chat_template="{{ bos_token + messages[0].content }}", bos_token={"content": "<s>"}
@@ -117,7 +124,7 @@ def streamed(library, before, tokens, stops=()):
 
 
 @pytest.mark.parametrize("library", [lm.tokenizer(), with_byte_fallback()], ids=["bytes", "fallback"])
-@pytest.mark.parametrize("prompt", ["a", "a 🦊", "日本"])
+@pytest.mark.parametrize("prompt", ["a", "a 🦊", "日本", "\ufffd" * 7])
 def test_a_stream_splits_no_character_and_loses_no_space(library, prompt):
     for text in (" a é🦊日本語 b", "🦊 a", "\ufffd a\ufffd"):
         before = library.encode(prompt).ids

@@ -49,7 +49,7 @@ def stepper_for(model, state):
     def run(every):
         plans = [planner.plan(engine.request(arguments)) for arguments in every]
         assert len(set(map(stepper.group_of, plans))) == 1
-        for _ in range(9):
+        for _ in range(257):
             chosen, executable, wanted = stepper.largest_ready(plans)
             engine.warm_up(wanted)
         assert chosen == list(range(len(every)))

@@ -22,8 +22,11 @@ from callmodule._runtime.executable import Executable
 from callmodule.errors import CallModuleError
 
 _COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32)
-_WORTH_A_COMPILE = 8
-"""How many calls or copies an executable could have saved before it is compiled. A sequence's shapes come again."""
+_FIRST_BAR, _HIGHEST_BAR = 8, 256
+"""How many calls or copies an executable must have missed to be compiled. The commonest kind of step gets there first.
+
+A compile slows the steps down, so each one doubles the bar.
+"""
 _WORTH_DONATING = 64 << 10
 
 
@@ -37,6 +40,7 @@ class Stepper:
         is_plain = len(self._engine.devices.all) == 1 and not self._engine.prepared.has_bounds
         self._most = 0 if not is_plain or len(self._results) < len(self._state) else 1 if has_bound_inputs else most
         self._missed = Recent[Request, int]()
+        self._wanted: set[Request] = set()
 
     @property
     def can_merge(self) -> bool:
@@ -61,7 +65,9 @@ class Stepper:
                 return fits[row][:count], self._engine.memory.peek(needed[0]), wanted
             if not index or count in (1, min(self._most, _COUNTS[-1])):
                 self._missed[needed[0]] = missed = self._missed.get(needed[0], 0) + max(count - 1, 1)
-                wanted += missing * (missed >= _WORTH_A_COMPILE)
+                if missed >= min(_FIRST_BAR << len(self._wanted), _HIGHEST_BAR) or needed[0] in self._wanted:
+                    self._wanted.add(needed[0])
+                    wanted += missing
         return [0], None, wanted
 
     def _is_large(self, row: Request) -> bool:

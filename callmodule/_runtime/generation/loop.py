@@ -12,8 +12,10 @@ from callmodule._runtime.generation.streaming import TextStream
 from callmodule._runtime.generation.tokenizing import Tokenizer
 from callmodule.errors import ArgumentError, CallModuleError
 
+_BLOCK = 32
+"""Part of another prompt is reused only in such blocks. Otherwise a client could time guesses at it, token by token."""
 _LOST_FOR_EACH_REUSED = 4
-"""All chats begin alike, and a new one must not take the slot of a long one for the sake of a few tokens."""
+"""Many chats begin alike, and a new one must not take the slot of a long one for the sake of a few tokens."""
 
 
 class Text:
@@ -41,11 +43,13 @@ class Loop:
     """Any thread may prepare and submit a text. One at a time may call `turn`."""
 
     def __init__(self, slots: Slots, tokenizer: Tokenizer) -> None:
+        slots.check_model()
         self.slots, self._tokenizer = slots, tokenizer
         self._waiting: collections.deque[Text] = collections.deque()
         self._running: dict[Text, Slot] = {}
         self._idle = list(slots.all)
         """The least recently used comes first."""
+        self._prompt_lengths = dict.fromkeys(slots.all, 0)
 
     def prepare(self, prompt: object, sampling: Sampling) -> Text:
         """`prompt` is a string, a list of token ids, or a chat's messages."""
@@ -90,9 +94,9 @@ class Loop:
     def _release(self) -> None:
         for text in [text for text in self._running if text.outcome is not None or text.is_abandoned]:
             self._idle.append(slot := self._running.pop(text))
-            # Only finite logits show that no NaN has spread to the earlier tokens of a piece.
+            # Only finite logits show that no NaN has spread through the cache.
             if not text.tokens or isinstance(text.outcome, Exception):
-                slot.tokens = []
+                slot.discard()
 
     def _admit(self) -> None:
         while self._waiting and self._idle:
@@ -100,7 +104,7 @@ class Loop:
                 # The last token is read again, for its logits.
                 slot, text.cached = self._slot_for([] if self._needs_same_calls(text) else text.prompt[:-1])
                 self._idle.remove(slot)
-                self._running[text] = slot
+                self._running[text], self._prompt_lengths[slot] = slot, len(text.prompt) - 1
                 self.slots.rewind(slot, text.cached)
 
     def _needs_same_calls(self, text: Text) -> bool:
@@ -110,6 +114,7 @@ class Loop:
     def _slot_for(self, prompt: Sequence[int]) -> tuple[Slot, int]:
         """An idle slot, and how many of the prompt's first tokens it holds."""
         shared = {slot: _shared(slot.tokens, prompt) for slot in self._idle}
+        shared = {slot: n if n >= self._prompt_lengths[slot] else n - n % _BLOCK for slot, n in shared.items()}
         fitting = [slot for slot, n in shared.items() if n and len(slot.tokens) - n <= _LOST_FOR_EACH_REUSED * n]
         slot = max(fitting, key=shared.__getitem__, default=self._idle[0])
         return slot, shared[slot]

@@ -83,6 +83,22 @@ class Slots:
         """Whether a token gets the same bits from all the executables, as it does from our own kernels."""
         return self._engine.prepared.has_kernels
 
+    def check_model(self) -> None:
+        """Refuse a model that adds to its cache, or looks past a token's place. Either would give a wrong text."""
+        slot, token = self.all[0], self.contract.vocabulary // 2
+        first, _ = (self._alone(slot, each, at) for at, each in enumerate([token, token // 2]))
+        again = self._alone(slot, token, 0)
+        self.rewind(slot, 0)
+        if not np.allclose(first, again, rtol=1e-3, atol=1e-4, equal_nan=True):
+            raise CallModuleError(
+                "the model cannot generate text: a token's logits change when it is given again at the same place. "
+                "It must replace what its cache has there, and look at no later place"
+            )
+
+    def _alone(self, slot: Slot, token: int, place: int) -> Array:
+        results = self._run(self._executable(self._step), [slot], [[token]], [min(place, self.context - 1)])
+        return np.asarray(results[self.contract.logits], np.float32)
+
     def warm_up(self) -> None:
         def on_error(request: Request, error: CallModuleError) -> None:
             if not request.stacked:

@@ -6,7 +6,6 @@ then swaps the aliases back, so the text around them is split as it always is.
 
 import functools
 import json
-import re
 import secrets
 from typing import Any
 
@@ -20,30 +19,39 @@ class Specials:
         added = library.get_added_tokens_decoder()
         self._spellings = {id_: token.content for id_, token in added.items() if token.special}
         self._mark = "".join(chr(_PRIVATE_USE + secrets.randbelow(0xFFFE)) for _ in range(4))
-        whole = set(self._spellings.values())
-        # A message may also end with the start of one, and the next go on with the rest.
-        starts = {text[:count] for text in whole for count in range(1, len(text))}
-        either = ["|".join(map(re.escape, sorted(texts))) or "(?!)" for texts in (whole, starts)]
-        self._first_characters = re.compile(rf"(?s)(?={either[0]}|(?:{either[1]})\s*\Z).")
+        self._whole = sorted(set(self._spellings.values()))
+        self._starts = {text[:count] for text in self._whole for count in range(1, len(text))}
+        self._aliases = {text[0]: self._alias(text[0]) for text in self._whole}
 
     def hidden(self, text: str) -> str:
-        return self._first_characters.sub(lambda found: self._alias(found[0]), text)
+        for spelling in self._whole:
+            while spelling in text:
+                text = text.replace(spelling, self._aliases[spelling[0]] + spelling[1:])
+        # A message may also end with the start of one, and the next go on with the rest.
+        end, longest = len(text.rstrip()), max(map(len, self._whole), default=0)
+        places = [at for at in reversed(range(max(end - longest, 0), end)) if text[at:end] in self._starts]
+        for at in places:
+            text = text[:at] + self._aliases[text[at]] + text[at + 1 :]
+        return text
 
     def _alias(self, character: str) -> str:
         return self._mark + "".join(chr(_PRIVATE_USE + part) for part in divmod(ord(character), 0x1000))
 
     def tokens(self, text: str) -> list[int]:
         """Of what a template has made of `hidden` texts."""
-        found = self._marked(self._library, text)
-        if self._mark in text or any(is_false for _, is_false in found):
+        plain = functools.reduce(lambda text, pair: text.replace(pair[1], pair[0]), self._aliases.items(), text)
+        found = self._marked(self._library, plain)
+        is_spelled = plain != text and any(plain.count(each) != text.count(each) for each in self._whole)
+        if is_spelled or any(is_false for _, is_false in found):
             found = self._marked(self._revealing, text)
         return [each for token, is_false in found for each in (self._spelled(token) if is_false else [token])]
 
     @functools.cached_property
     def _revealing(self) -> Any:
         parts = json.loads(self._library.to_str())
-        firsts = sorted({text[0] for text in self._spellings.values()})
-        steps = [{"type": "Replace", "pattern": {"String": self._alias(each)}, "content": each} for each in firsts]
+        steps = [
+            {"type": "Replace", "pattern": {"String": alias}, "content": own} for own, alias in self._aliases.items()
+        ]
         parts["normalizer"] = {"type": "Sequence", "normalizers": [*steps, *filter(None, [parts["normalizer"]])]}
         for token in parts["added_tokens"]:
             token["normalized"] &= not token["special"]

@@ -13,7 +13,7 @@ class TextStream:
         """A token's text may depend on those `before` it, as when a tokenizer drops the first space."""
         self._decode, self._stops = decode, stops
         tails = (list(before[-count:]) for count in range(1, min(len(before), _MOST_CONTEXT) + 1))
-        self._tokens = next((tail for tail in tails if decode(tail)[:1] not in ("", _INCOMPLETE)), [])
+        self._tokens = next((tail for tail in tails if decode(tail)[:1] not in ("", _INCOMPLETE)), list(before))
         self._known = len(self._tokens)
         """The text of so many of `_tokens` has been taken."""
         self._held = ""
