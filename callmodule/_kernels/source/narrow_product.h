@@ -14,7 +14,8 @@ class NarrowProduct {
   template <class Left>
   NarrowProduct(Call& call, const Left& left, const Weights& weights, const Program& program, const Operand& result)
       : weights_(weights), result_(result), space_(program.space), blocks_(divide_up(weights.depth, kBlock)) {
-    double vectors = double(space_.batches) * most(space_.rows, 4) * divide_up(space_.columns, kLanes);
+    // Reading the weights from memory takes about as long as the sums of 16 rows.
+    double vectors = double(space_.batches) * most(space_.rows, 16) * divide_up(space_.columns, kLanes);
     Team team(call, vectors * (weights.depth / 4.0 + program.cycles));
     const Index tile_blocks = blocks_ * kRows, strips = divide_up(space_.columns, kWidth);
     // Splitting the columns has more threads narrow the same rows, so that is left for when the rows are few.

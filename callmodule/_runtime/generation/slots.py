@@ -108,6 +108,10 @@ class Slots:
         self._engine.warm_up([*self._readers.values(), *self._steppers.values()], on_error)
         self._erasers()
 
+    def allocate(self, slots: Sequence[Slot]) -> None:
+        for slot in slots:
+            slot.arrays = slot.arrays or [each.zeros() for each in self._erasers()]
+
     def _stop_merging(self, error: CallModuleError) -> None:
         if len(self._steppers) > 1:
             log.warning("the steps of sequences are not merged: %s", error)
@@ -168,8 +172,7 @@ class Slots:
         for position, type_ in executable.inputs.items():
             if position in given:
                 arguments[position] = np.asarray(given[position], type_.dtype).reshape(type_.shape)
-        for slot in slots:
-            slot.arrays = slot.arrays or [each.zeros() for each in self._erasers()]
+        self.allocate(slots)
         for each, arrays in zip(contract.state, zip(*(slot.arrays for slot in slots), strict=True), strict=True):
             arguments[each.input] = arrays if is_stack else arrays[0]
         results = executable.run(arguments, on_device=True)

@@ -59,7 +59,10 @@ class ServedModel:
     def warm_up(self) -> None:
         loading.warm_up(self._runner, self._scheduler.merger, self._load)
         if isinstance(self._texts, Texts):
-            self._texts.loop.slots.warm_up()
+            slots = self._texts.loop.slots
+            slots.warm_up()
+            # A restarted worker may be generating already, and a model with `state` is meant for tensors.
+            slots.allocate([] if self._load.is_restart or self._load.settings.state else slots.all)
 
     async def guess(self) -> bool:
         """An operator who has named shapes knows the traffic better, and text has all its executables."""
