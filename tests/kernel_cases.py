@@ -222,6 +222,18 @@ def attention(batch, heads, queries, keys, depth, shared=1, width=None, scores=l
     return Case("attention" * bool(batch), function, shapes, False, batch * heads * queries * keys * 2 * depth)
 
 
+def over_stacks(case):
+    """The same attention, with an array of keys and one of values for each of its two rows."""
+
+    def function(lib, queries, *parts):
+        rows = [part.reshape(1, *part.shape) for part in parts]
+        return case.function(lib, queries, lib.np.concatenate(rows[:2]), lib.np.concatenate(rows[2:]))
+
+    return case._replace(
+        function=function, shapes=[case.shapes[0], *(s[1:] for s in case.shapes[1:] for _ in range(2))]
+    )
+
+
 def causal(lib, scores):
     return lib.np.where(np.tri(*scores.shape[-2:], scores.shape[-1] - scores.shape[-2], bool), scores, -1e30)
 
@@ -325,6 +337,7 @@ CASES = {
     "attention, a row all masked": attention(2, 2, 20, 20, 8, scores=with_an_empty_row),
     "attention, capped": attention(2, 2, 7, 19, 8, scores=lambda lib, s: 3 * lib.np.tanh(s / 3)),
     "attention, one query": attention(2, 4, 1, 700, 24, shared=2),
+    "attention, stacks": over_stacks(attention(2, 3, 8, 30, 16, scores=causal)),
     "attention, no batch": attention(0, 2, 5, 5, 8),
     "layer norm": normalized((7, 3, 37), -1),
     "RMS norm": normalized((2, 5000), -1, is_centered=False),

@@ -17,6 +17,7 @@ from callmodule._server.models.files import Candidate
 from callmodule._server.models.statistics import Statistics
 from callmodule._server.models.worker_process import LoadFailure, OnPiece, WorkerGone, WorkerProcess
 from callmodule._server.refusals import Refusal
+from callmodule.errors import listed
 
 _T = TypeVar("_T")
 _MOST_IN_USE = 100
@@ -84,7 +85,7 @@ class Version:
                 (self._metrics.cache_hits if built.was_stored else self._metrics.compiles).labels(self._name).inc()
         kind, verb = ("cache_hit", "read an executable") if built.was_stored else ("compile", "compiled")
         stack = f", {built.request.stacked} at a time," if built.request.stacked else ""
-        message = f"{self.title}: {verb} for {list(map(list, built.shapes))}{stack} in {built.seconds:.2f} s"
+        message = f"{self.title}: {verb} for [{listed(map(list, built.shapes), 8)}]{stack} in {built.seconds:.2f} s"
         message += ", while idle" * built.is_guess
         logs.event(kind, message, logging.INFO, shapes=built.shapes, seconds=round(built.seconds, 3), **self._facts)
 
