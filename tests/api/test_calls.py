@@ -20,7 +20,7 @@ def test_public_names():
     import callmodule.testing
 
     assert callmodule.__all__ == [
-        *("CallModuleError", "Cluster", "DeviceArray", "Model", "Program", "__version__"),
+        *("CallModuleError", "Cluster", "DeviceArray", "Generator", "Model", "Program", "__version__"),
         *("call_module", "compare", "from_torch", "load", "locate", "register_kernel", "to_device"),
     ]
     assert all(getattr(callmodule, name) for name in callmodule.__all__)
