@@ -79,6 +79,27 @@ def test_reads_that_make_the_process_grow_are_refused_and_streams_come_last(monk
     assert asyncio.run(flood()) == [b"whole", b"whole", b"whole", 503, 503]
 
 
+def test_clients_that_pause_do_not_all_get_to_send_at_once():
+    class Paused:
+        async def read(self):
+            begun.append(self)
+            await asyncio.Event().wait()
+
+    async def take(intake):
+        async with intake.read(Paused(), False):
+            pass
+
+    async def flood():
+        intake = grpc_intake.Intake(Memory(lambda: 4 * MIB))
+        reads = [asyncio.create_task(take(intake)) for _ in range(120)]
+        for _ in range(20):
+            await asyncio.sleep(0.02)
+        return sum(read.cancel() for read in reads)
+
+    begun = []
+    assert asyncio.run(flood()) == 120 and 16 <= len(begun) < 40
+
+
 @pytest.fixture
 def server(tmp_path):
     models = {"same/1/m": exported(lambda x: x + 1, "n"), "wide/1/m": exported(lambda x: jnp.tile(x, 2 * MIB), "1")}

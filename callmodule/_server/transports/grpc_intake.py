@@ -13,6 +13,8 @@ from callmodule._core.resident import give_back_memory, resident_bytes
 from callmodule._server.memory import Memory
 
 _AT_ONCE = 4
+_MANY = 16
+"""So many messages fill the limit. If their clients have paused, all may then arrive before the process is seen to grow."""
 _PATIENT_SECONDS, _MOST_PATIENT_SECONDS = 0.02, 0.5
 _LEAST_ALLOWANCE = 48 << 20
 """The process also grows for other reasons."""
@@ -43,7 +45,8 @@ class Intake:
 
         def on_slow() -> None:
             nonlocal timer
-            if self._is_crowded and not is_stream and loop.time() < began + _MOST_PATIENT_SECONDS:
+            is_crowded = self._is_crowded or list(self._reads.values()).count(False) >= _MANY
+            if is_crowded and not is_stream and loop.time() < began + _MOST_PATIENT_SECONDS:
                 timer = loop.call_later(_PATIENT_SECONDS, on_slow)
             else:
                 pass_on()
