@@ -14,7 +14,7 @@ from callmodule._server.memory import Memory
 
 _AT_ONCE = 4
 _MANY = 16
-"""So many messages fill the limit. If their clients have paused, all may then arrive before the process is seen to grow."""
+"""So many messages fill the limit. After a pause, they may all arrive before the process is seen to grow."""
 _PATIENT_SECONDS, _MOST_PATIENT_SECONDS = 0.02, 0.5
 _LEAST_ALLOWANCE = 48 << 20
 """The process also grows for other reasons."""
