@@ -51,7 +51,10 @@ def test_each_step(family, name):
     assert found == STAY_EXACT.get(name, [])
 
 
-@pytest.mark.parametrize("at", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 2)) for n in range(len(RECORDED))])
+CHOSEN = range(0, len(RECORDED), 1 if "CALLMODULE_TEST_SEEDS" in os.environ else 2)
+
+
+@pytest.mark.parametrize("at", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 4)) for n in CHOSEN])
 def test_recorded_programs_are_padded(at):
     program, may_stay_exact = RECORDED[at]
     print(*program.steps, sep="; ")

@@ -15,7 +15,8 @@ from callmodule._server.memory import Memory
 _AT_ONCE = 4
 _MANY = 16
 """So many messages fill the limit. After a pause, they may all arrive before the process is seen to grow."""
-_PATIENT_SECONDS, _MOST_PATIENT_SECONDS = 0.02, 0.5
+_PATIENT_SECONDS, _FOR_A_CALL, _FOR_A_STREAM = 0.02, 0.5, 0.1
+"""How long a read keeps its turn: as a rule, and in a crowd."""
 _LEAST_ALLOWANCE = 48 << 20
 """The process also grows for other reasons."""
 
@@ -45,8 +46,8 @@ class Intake:
 
         def on_slow() -> None:
             nonlocal timer
-            is_crowded = self._is_crowded or list(self._reads.values()).count(False) >= _MANY
-            if is_crowded and not is_stream and loop.time() < began + _MOST_PATIENT_SECONDS:
+            is_crowded = self._is_crowded or list(self._reads.values()).count(is_stream) >= _MANY
+            if is_crowded and loop.time() < began + (_FOR_A_STREAM if is_stream else _FOR_A_CALL):
                 timer = loop.call_later(_PATIENT_SECONDS, on_slow)
             else:
                 pass_on()
