@@ -109,3 +109,8 @@ def key_data(value: Any) -> Any:
 
 def is_key(value: Any) -> bool:
     return type(value).__name__ == "PRNGKeyArray"
+
+
+def tensor_text(shape: tuple[int, ...], dtype: DType) -> str:
+    """A static type as MLIR spells it, for the small modules that are compiled without loading MLIR."""
+    return f"tensor<{''.join(f'{size}x' for size in shape)}{to_mlir(dtype)}>"

@@ -29,10 +29,7 @@ def with_xla(buffer: Buffer, aval: Aval, room: Shape, devices: Devices) -> Buffe
 @functools.lru_cache(maxsize=256)
 def _padding(aval: Aval, room: Shape, devices: Devices) -> Any:
     """An executable of one `pad`, whose negative amounts cut."""
-    old, new, scalar = (
-        f"tensor<{''.join(f'{size}x' for size in shape)}{dtypes.to_mlir(aval.dtype)}>"
-        for shape in (aval.shape, room, ())
-    )
+    old, new, scalar = (dtypes.tensor_text(shape, aval.dtype) for shape in (aval.shape, room, ()))
     none, more = [0] * len(room), [size - own for size, own in zip(room, aval.shape, strict=True)]
     text = f"""func.func @main(%x: {old}, %zero: {scalar}) -> {new} {{
       %0 = stablehlo.pad %x, %zero, low = {none}, high = {more}, interior = {none} : ({old}, {scalar}) -> {new}

@@ -52,10 +52,15 @@ class Dispatcher:
             log.warning("calls are not padded to the shapes %s: %s", request.shapes, error)
             self.planner.give_up(request)
 
+    def timed(self, executable: Executable, seconds: float) -> float:
+        """Count a run. This gives the seconds of the executable's fastest."""
+        fastest = self.fastest[executable] = min(seconds, self.fastest.get(executable, seconds))
+        return fastest
+
     def ran(self, plan: Plan, executable: Executable, seconds: float, share: float = 1) -> list[Request]:
         """Count a call that had this share of a run. This gives the tighter requests that are now worth compiling."""
         is_new = executable not in self.fastest or plan.exact not in self._wasted
-        seconds = self.fastest[executable] = min(seconds, self.fastest.get(executable, seconds))
+        seconds = self.timed(executable, seconds)
         wanted = [plan.padded] if share == 1 and _elements(executable.request) > _elements(plan.padded) else []
         # Shapes that never come again, as in a sweep, are no sign of what will.
         if is_new:

@@ -4,8 +4,7 @@ import functools
 
 import numpy as np
 
-from callmodule._core import dtypes
-from callmodule._core.dtypes import DType
+from callmodule._core.dtypes import DType, tensor_text
 from callmodule._core.program import Interface, Parameter, Request
 from callmodule._core.signature import ArrayType, Shape
 from callmodule._runtime.arrays import DeviceArray
@@ -41,24 +40,22 @@ def _executable(text: str, devices: Devices, arguments: tuple[ArrayType, ...], r
     return Executable(devices, Compiled(devices.compile(text, shardy=False), interface, 0), request=request)
 
 
-def _tensor(shape: Shape, dtype: DType) -> str:
-    return f"tensor<{''.join(f'{size}x' for size in shape)}{dtypes.to_mlir(dtype)}>"
-
-
 def _zeros(shape: Shape, dtype: DType) -> str:
+    scalar = tensor_text((), dtype)
     return f"""%none = stablehlo.constant dense<0> : tensor<i32>
-      %zero = stablehlo.convert %none : (tensor<i32>) -> {_tensor((), dtype)}
-      %zeros = stablehlo.broadcast_in_dim %zero, dims = [] : ({_tensor((), dtype)}) -> {_tensor(shape, dtype)}"""
+      %zero = stablehlo.convert %none : (tensor<i32>) -> {scalar}
+      %zeros = stablehlo.broadcast_in_dim %zero, dims = [] : ({scalar}) -> {tensor_text(shape, dtype)}"""
 
 
 def _fill(type_: ArrayType) -> str:
-    return f"func.func @main() -> {_tensor(*type_)} {{ {_zeros(*type_)} return %zeros : {_tensor(*type_)} }}"
+    whole = tensor_text(*type_)
+    return f"func.func @main() -> {whole} {{ {_zeros(*type_)} return %zeros : {whole} }}"
 
 
 def _loop(type_: ArrayType, axis: int) -> str:
     """One place at a time, so the time goes with the stretch and not with the array."""
     shape, index = type_.shape, "tensor<i32>"
-    whole, place = _tensor(*type_), (*shape[:axis], 1, *shape[axis + 1 :])
+    whole, place = tensor_text(*type_), (*shape[:axis], 1, *shape[axis + 1 :])
     starts = ", ".join("%at" if each == axis else "%none" for each in range(len(shape)))
     return f"""func.func @main(%old: {whole} {{jax.buffer_donor = true}}, %start: {index}, %end: {index}) -> {whole} {{
       %done:2 = stablehlo.while(%array = %old, %at = %start) : {whole}, {index} cond {{
@@ -67,7 +64,7 @@ def _loop(type_: ArrayType, axis: int) -> str:
       }} do {{
         {_zeros(place, type_.dtype)}
         %new = stablehlo.dynamic_update_slice %array, %zeros, {starts}
-          : ({whole}, {_tensor(place, type_.dtype)}, {", ".join([index] * len(shape))}) -> {whole}
+          : ({whole}, {tensor_text(place, type_.dtype)}, {", ".join([index] * len(shape))}) -> {whole}
         %one = stablehlo.constant dense<1> : {index}
         %next = stablehlo.add %at, %one : {index}
         stablehlo.return %new, %next : {whole}, {index}

@@ -106,7 +106,6 @@ class Slots:
             self._stop_merging(error)
 
         self._engine.warm_up([*self._readers.values(), *self._steppers.values()], on_error)
-        self._erasers()
 
     def allocate(self, slots: Sequence[Slot]) -> None:
         for slot in slots:

@@ -20,6 +20,7 @@ class Specials:
         self._spellings = {id_: token.content for id_, token in added.items() if token.special}
         self._mark = "".join(chr(_PRIVATE_USE + secrets.randbelow(0xFFFE)) for _ in range(4))
         self._whole = sorted(set(self._spellings.values()))
+        self._longest = max(map(len, self._whole), default=0)
         self._starts = {text[:count] for text in self._whole for count in range(1, len(text))}
         self._aliases = {text[0]: self._alias(text[0]) for text in self._whole}
 
@@ -28,8 +29,8 @@ class Specials:
             while spelling in text:
                 text = text.replace(spelling, self._aliases[spelling[0]] + spelling[1:])
         # A message may also end with the start of one, and the next go on with the rest.
-        end, longest = len(text.rstrip()), max(map(len, self._whole), default=0)
-        places = [at for at in reversed(range(max(end - longest, 0), end)) if text[at:end] in self._starts]
+        end = len(text.rstrip())
+        places = [at for at in reversed(range(max(end - self._longest, 0), end)) if text[at:end] in self._starts]
         for at in places:
             text = text[:at] + self._aliases[text[at]] + text[at + 1 :]
         return text

@@ -44,7 +44,7 @@ class Exchange:
     def __init__(self, service: Service, scope: Scope, receive: Receive) -> None:
         self._service, self._receive = service, receive
         self._connection: Connection = scope[CONNECTION]
-        self._headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in reversed(scope["headers"])}
+        self._headers = headers_of(scope)
         self._encoding = self._headers.get("content-encoding", "identity").lower()
         self._place = Place(service.line, Caller(client_of(scope)), self._connection.reserved)
         self._share = Share(service.memory)
@@ -117,6 +117,10 @@ class Exchange:
             parts = await offloaded(size, json_bodies.compress, parts, accepted)
             headers["content-encoding"] = accepted
         return _Response(200, headers, parts)
+
+
+def headers_of(scope: Scope) -> dict[str, str]:
+    return {name.decode("latin-1"): value.decode("latin-1") for name, value in reversed(scope["headers"])}
 
 
 def client_of(scope: Scope) -> str:

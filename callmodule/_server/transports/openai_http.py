@@ -13,7 +13,7 @@ from callmodule._server.refusals import Refusal, status_of
 from callmodule._server.service import Service
 from callmodule._server.transports import openai_bodies as bodies
 from callmodule._server.transports.connections import CONNECTION, Connection
-from callmodule._server.transports.http_inference import ERROR_HEADERS, arriving, client_of, read_body
+from callmodule._server.transports.http_inference import ERROR_HEADERS, arriving, client_of, headers_of, read_body
 from callmodule._server.transports.offloading import offloaded
 from callmodule._server.visits import TextVisit
 
@@ -26,7 +26,7 @@ class _Exchange:
 
     def __init__(self, service: Service, scope: Scope, receive: Receive, send: Send) -> None:
         self._service, self._scope, self._receive, self._send = service, scope, receive, send
-        self._headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in reversed(scope["headers"])}
+        self._headers = headers_of(scope)
         self._credentials = self._headers.get("authorization", ""), client_of(scope)
         self._share, self._is_streaming = Share(service.memory), False
 

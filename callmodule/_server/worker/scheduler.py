@@ -211,7 +211,7 @@ class Scheduler:
             waiting = sum(job.group == jobs[0].group for job in self._queue)
             self._holds.call_ended(jobs[0].group, seconds, len(jobs) + waiting)
         if executable.request.state:
-            self._dispatcher.fastest[executable] = min(seconds, self._dispatcher.fastest.get(executable, seconds))
+            self._dispatcher.timed(executable, seconds)
         else:
             self._tighten([job.call.plan for job in jobs], executable, seconds)
 
